@@ -1,6 +1,7 @@
 """The errors whose message alone tells a user what to change."""
 
 from collections.abc import Callable
+from typing import Any
 
 
 class TorchsalError(Exception):
@@ -15,11 +16,11 @@ class FileError(TorchsalError, OSError):
     """A file cannot be read, fetched or written."""
 
 
-OnError = Callable[[str, FileError], None]
-"""Told the path of each file that failed, and why, so that the work can go on."""
+OnError = Callable[[Any, TorchsalError], None]
+"""Told the path or index of each image that failed, and why, so that the work can go on."""
 
 
-def raise_error(path: str, error: FileError) -> None:
+def raise_error(path: object, error: TorchsalError) -> None:
     """Stop at the first failure."""
     raise error from None
 

@@ -31,12 +31,17 @@ class Reporter:
         """Print one line for a failure."""
         self.say(f"error: {error}")
 
-    def track(self, items: Iterable[T], action: str, total: int | None = None) -> Iterator[T]:
+    def track(self, items: Iterable[T], action: str, total: int | None = None, unit: str = "images") -> Iterator[T]:
         """Show rate and time left: as a bar on a terminal, and as a line now and then in a log."""
         total = len(items) if isinstance(items, Sized) else total
         live = self.console.is_terminal and sys.stderr.isatty()
-        columns = action, BarColumn(), MofNCompleteColumn(), "{task.fields[rate]:.1f} images/s", TimeRemainingColumn()
-        # Refreshed from here, since a drawing thread could hold a lock while the DataLoader forks.
+        columns = (
+            action,
+            BarColumn(),
+            MofNCompleteColumn(),
+            f"{{task.fields[rate]:.1f}} {unit}/s",
+            TimeRemainingColumn(),
+        )
         bar = Progress(*columns, console=self.console, transient=True, auto_refresh=False, disable=not live)
         task = bar.add_task(action, total=total, rate=0)
         start = shown = time.monotonic()
@@ -46,6 +51,6 @@ class Reporter:
                 if (now := time.monotonic()) - shown > (0.2 if live else _LOG_EVERY_S):
                     shown, rate = now, count / (now - start)
                     bar.update(task, completed=count, rate=rate, refresh=True)
-                    if not live and total:
-                        left = datetime.timedelta(seconds=round((total - count) / rate))
-                        self.say(f"{action} {count}/{total}, {rate:.1f} images/s, {left} left")
+                    if not live:
+                        left = total and f"/{total}, {datetime.timedelta(seconds=round((total - count) / rate))} left"
+                        self.say(f"{action} {count}{left or ''}, {rate:.1f} {unit}/s")

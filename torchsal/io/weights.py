@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -15,17 +16,25 @@ _HUB_FILE = "model.safetensors"
 _HUB_TIMEOUT_S = 8
 
 
-def fetch(repository: str) -> Path:
+class HubModel(NamedTuple):
+    """A model on the Hugging Face hub, and the commit to take."""
+
+    repository: str
+    revision: str
+
+
+def fetch(model: HubModel) -> Path:
     """Give the path of a hub model's weights, downloading them only if they are not in the cache."""
     import huggingface_hub as hub
 
-    cached = hub.try_to_load_from_cache(repository, _HUB_FILE)
+    repository, revision = model
+    cached = hub.try_to_load_from_cache(repository, _HUB_FILE, revision=revision)
     if isinstance(cached, str):
         return Path(cached)
     try:
         # The download retries for minutes when the hub is out of reach; this request does not.
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, _HUB_FILE), timeout=_HUB_TIMEOUT_S)
-        return Path(hub.hf_hub_download(repository, _HUB_FILE))
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, _HUB_FILE, revision=revision), timeout=_HUB_TIMEOUT_S)
+        return Path(hub.hf_hub_download(repository, _HUB_FILE, revision=revision))
     except Exception as error:  # the hub's errors and its HTTP client's share no base class
         raise FileError(
             f"cannot download {repository} ({reason(error)[:80]}): run once with access to huggingface.co, "

@@ -1,0 +1,1 @@
+"""Files: images, masks, checkpoints, finding them and writing them safely."""

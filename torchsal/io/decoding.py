@@ -1,0 +1,164 @@
+"""Open image files of any origin, within limits, and turn every failure into one line."""
+
+import contextlib
+import functools
+import io
+import os
+import threading
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
+
+from torchsal.errors import FileError, reason
+
+MAX_PIXELS = 256_000_000
+_MOST_TEXT = 64 * 2**20
+_HEIF_BRANDS = b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1"
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Encoded(NamedTuple):
+    """An image file in memory."""
+
+    name: str
+    content: bytes
+
+
+File = str | os.PathLike[str] | Encoded
+
+
+@contextlib.contextmanager
+def open_image(file: File) -> Iterator[Image.Image]:
+    """Open a file without decoding it. Any failure, here or in decoding, becomes a `FileError` with its cause."""
+    with reading(file), _open_bytes(file) as stream, _limits_raised():
+        try:
+            image = Image.open(stream, formats=_formats())
+        except UnidentifiedImageError:
+            raise OSError(_why_unidentified(stream)) from None
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        try:
+            yield image
+        except OSError as error:
+            if image.format in ("JPEG", "MPO") and "truncated" in str(error):
+                raise OSError("the JPEG has no end marker: it is truncated, or was never finished") from None
+            raise
+
+
+@contextlib.contextmanager
+def reading(file: File) -> Iterator[None]:
+    """Turn any failure into a `FileError` that names the file and the cause."""
+    name = file.name if isinstance(file, Encoded) else os.fspath(file)
+    try:
+        yield
+    except FileError:
+        raise
+    except Image.DecompressionBombError:
+        raise FileError(f"cannot read {name}: it is over the limit of {MAX_PIXELS // 10**6} megapixels") from None
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged data
+        raise FileError(f"cannot read {name}: {reason(error)}") from None
+
+
+def turn_of(image: Image.Image) -> Image.Transpose | None:
+    """Say how to turn an image upright. Viewers ignore EXIF that they cannot parse, and so does this."""
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Pillow's parser raises many kinds too
+        return None
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """Decode an image and apply its orientation. `exif_transpose` would also rewrite the EXIF, which can fail."""
+    # Loading a TIFF turns it already.
+    image.load()
+    return image if (turn := turn_of(image)) is None else image.transpose(turn)
+
+
+def is_common_image(path: str) -> bool:
+    """Say whether a file is a JPEG, PNG or WebP, whatever its name."""
+    try:
+        with _open_bytes(path) as stream:
+            start = stream.read(12)
+    except OSError:
+        return False
+    return start.startswith((b"\xff\xd8\xff", b"\x89PNG\r\n")) or start[:4] + start[8:] == b"RIFFWEBP"
+
+
+def _open_bytes(file: File) -> IO[bytes]:
+    # Always a stream: from a path, Pillow maps some rotated TIFFs into memory at the wrong size.
+    if isinstance(file, Encoded):
+        return io.BytesIO(file.content)
+    if os.path.exists(file) and not os.path.isfile(file):
+        raise OSError("it is a folder" if os.path.isdir(file) else "it is not a regular file")
+    return open(file, "rb")
+
+
+class _Limits:
+    """Pillow's limits are global, and below what phones and editors write. They are ours while any thread reads."""
+
+    def __init__(self) -> None:
+        self.lock, self.readers = threading.Lock(), 0
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self.lock:
+            if self.readers == 0:
+                self.saved = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
+                Image.MAX_IMAGE_PIXELS = self.saved[0] and max(self.saved[0], MAX_PIXELS)
+                PngImagePlugin.MAX_TEXT_CHUNK = max(self.saved[1], _MOST_TEXT)
+            self.readers += 1
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.readers -= 1
+                if self.readers == 0:
+                    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = self.saved
+
+
+_limits_raised = _Limits()
+
+
+@functools.cache
+def _register_heif() -> bool:
+    try:
+        import pillow_heif
+    except ImportError:
+        return False
+    pillow_heif.register_heif_opener()
+    return True
+
+
+def _formats() -> list[str]:
+    Image.preinit()
+    Image.init()
+    _register_heif()
+    # Reading PostScript would run it.
+    return ["JPEG", "PNG", *(name for name in Image.ID if name != "EPS")]
+
+
+def _why_unidentified(stream: IO[bytes]) -> str:
+    stream.seek(0)
+    start = stream.read(12)
+    if not start:
+        return "the file is empty"
+    if start[8:] in _HEIF_BRANDS and not _register_heif():
+        return "HEIC needs the extra [heic]: pip install pillow-heif"
+    if start[:4] in (b"II*\0", b"MM\0*"):
+        tags = TiffImagePlugin.ImageFileDirectory_v2(start[:8])
+        stream.seek(tags.next)
+        tags.load(stream)
+        if bits := tags.get(TiffImagePlugin.BITSPERSAMPLE):
+            kind = "floats" if 3 in tags.get(TiffImagePlugin.SAMPLEFORMAT, ()) else "integers"
+            channels = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+            return f"this TIFF layout, {channels} channels of {bits[0]}-bit {kind}, is not supported: save it as a PNG"
+    return "it is not an image, or its header is damaged"

@@ -1,0 +1,124 @@
+"""Every call into torch's private interface. Each is tried once, and has a slower public stand-in."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Kept apart from the modules, because packed tensors neither pickle nor copy.
+_PACKED: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+# VGG's padding, stride, dilation and groups.
+_GEOMETRY = [1, 1], [1, 1], [1, 1], 1
+_GONE = AttributeError, RuntimeError, TypeError
+
+
+def cpu_has_bfloat16() -> bool:
+    """Say whether the CPU has instructions for bfloat16."""
+    return _works(lambda: torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def cpu_has_int8() -> bool:
+    """Say whether the CPU has VNNI. Older ones gain little from int8, and their sums can saturate."""
+    return _works(lambda: torch.cpu._is_vnni_supported()) and _kernel_works(_int8_convolution, torch.float32)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Stop the program if a condition on the device is false, without waiting for it."""
+    if hasattr(torch, "_assert_async"):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise RuntimeError(message)
+
+
+class PackedLinear(nn.Linear):
+    """A frozen linear layer whose weights are laid out once for the CPU's matrix units, not on every call."""
+
+    def __init__(self, layer: nn.Linear, gelu: bool = False) -> None:
+        super().__init__(layer.in_features, layer.out_features, device="meta")
+        self.weight, self.bias, self.gelu = layer.weight, layer.bias, gelu
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer, and a GELU if it was asked for."""
+        if _can_pack(self, _linear):
+            return _linear(self, input)
+        output = F.linear(input, self.weight, self.bias)
+        return F.gelu(output) if self.gelu else output
+
+
+def conv_relu(layer: nn.Conv2d, inputs: Tensor, int8: bool = False) -> Tensor:
+    """Apply one of VGG's convolutions and its ReLU. With `int8`, each image's inputs (≥ 0) get their own scale."""
+    kernel = _int8_convolution if int8 else _convolution
+    return kernel(layer, inputs) if _can_pack(layer, kernel) else layer(inputs).relu_()
+
+
+def _works(call: Callable[[], object]) -> bool:
+    try:
+        return call() is not False
+    except _GONE:
+        return False
+
+
+def _can_pack(layer: Any, kernel: Callable[[Any, Tensor], Tensor]) -> bool:
+    """Packed layers have no gradient. The compiler lays weights out by itself."""
+    if torch.compiler.is_compiling() or not layer.weight.is_cpu or torch.is_grad_enabled():
+        return False
+    return not layer.weight.is_inference() and _kernel_works(kernel, layer.weight.dtype)
+
+
+@functools.cache
+def _kernel_works(kernel: Callable[[Any, Tensor], Tensor], dtype: torch.dtype) -> bool:
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return False
+    with torch.inference_mode(False), torch.no_grad():
+        form: Any = {"device": "meta", "dtype": dtype}
+        layer = PackedLinear(nn.Linear(8, 8, **form)) if kernel is _linear else nn.Conv2d(8, 8, 3, **form)
+        for parameter in layer.to_empty(device="cpu").parameters():
+            parameter.fill_(1)
+        return _works(lambda: kernel(layer, torch.ones(1, 8, 8, 8, dtype=dtype, device="cpu")))
+
+
+def _packed(layer: Any, pack: Callable[[Any], Any]) -> Any:
+    state = pack, layer.weight._version, layer.weight.data_ptr(), layer.bias._version
+    if layer not in _PACKED or _PACKED[layer][0] != state:
+        _PACKED[layer] = state, pack(layer)
+    return _PACKED[layer][1]
+
+
+def _linear(layer: PackedLinear, inputs: Tensor) -> Tensor:
+    activation = "gelu" if layer.gelu else "none"
+    return torch.ops.mkldnn._linear_pointwise(inputs, _packed(layer, _pack_linear), layer.bias, activation, [], "none")
+
+
+def _convolution(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
+    weight = _packed(layer, _pack_convolution)
+    return torch.ops.mkldnn._convolution_pointwise(inputs, weight, layer.bias, *_GEOMETRY, "relu", [], "")
+
+
+def _int8_convolution(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
+    if len(inputs) > 1:
+        return torch.cat([_int8_convolution(layer, image) for image in inputs.split(1)])
+    step = max(float(inputs.permute(0, 2, 3, 1).amax()), 1e-6) / 254
+    levels = (inputs * (1 / step)).round_().to(torch.uint8)
+    weights = _packed(layer, _pack_int8)
+    return torch.ops.onednn.qconv_pointwise(levels, step, 0, *weights, *_GEOMETRY, 1.0, 0, inputs.dtype, "relu", [], "")
+
+
+def _pack_linear(layer: nn.Linear) -> Any:
+    return torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 256)
+
+
+def _pack_convolution(layer: nn.Conv2d) -> Any:
+    return torch.ops.mkldnn._reorder_convolution_weight(
+        layer.weight.detach(), *_GEOMETRY, [1, layer.in_channels, 56, 56]
+    )
+
+
+def _pack_int8(layer: Any) -> tuple[Any, Tensor, Tensor, Tensor]:
+    scales = layer.weight.float().abs().amax((1, 2, 3)).clamp(min=1e-12) / 127
+    levels = (layer.weight / scales[:, None, None, None]).round().to(torch.int8).contiguous()
+    weight = torch.ops.onednn.qconv_prepack(levels, scales, 1.0, 0, *_GEOMETRY, [1, layer.in_channels, 56, 56])
+    return weight, scales, torch.zeros_like(scales, dtype=torch.int64), layer.bias.float()

@@ -1,0 +1,49 @@
+"""Divide work among the processes that torchrun started, and gather their results."""
+
+import datetime
+import json
+import os
+import zlib
+from typing import Any, TypeVar
+
+from torch.distributed.rendezvous import rendezvous
+
+T = TypeVar("T")
+
+_PATIENCE = datetime.timedelta(days=20)
+# The store refuses a value of over 8 MB.
+_PIECE = 4_000_000
+
+
+def own_share(items: list[T]) -> list[T]:
+    """Take this process's part of a list that every process holds in the same order."""
+    return items[int(os.environ["RANK"]) :: int(os.environ["WORLD_SIZE"])] if _launched() else items
+
+
+def gather(result: Any) -> list[Any]:
+    """Give the first process every process's JSON result, once all have one. The others get none, and do not wait.
+
+    torchrun ends all processes once one fails, so only the first may exit with an error, and only after this.
+    Its own store carries the results: gloo cannot connect where a host's name resolves to loopback.
+    """
+    if not _launched():
+        return [result]
+    store, rank, count = next(rendezvous("env://", timeout=_PATIENCE))
+    prefix = f"torchsal/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    packed = zlib.compress(json.dumps(result).encode())
+    starts = range(0, len(packed), _PIECE)
+    for piece, start in enumerate(starts):
+        store.set(f"{prefix}/{rank}/{piece}", packed[start : start + _PIECE])
+    store.set(f"{prefix}/{rank}", str(len(starts)))
+
+    def result_of(other: int) -> Any:
+        pieces = range(int(store.get(f"{prefix}/{other}")))
+        return json.loads(zlib.decompress(b"".join(store.get(f"{prefix}/{other}/{piece}") for piece in pieces)))
+
+    # Setting does not wait for the store, so each process reads its own back before it exits.
+    own = result_of(rank)
+    return [own, *map(result_of, range(1, count))] if rank == 0 else []
+
+
+def _launched() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
