@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.errors import require
+from torchsal.io.truth import MaskKind
 from torchsal.metrics.scores import CURVES, f_measure, score
 
 
@@ -33,14 +34,14 @@ class Accumulator:
         0.0
     """
 
-    def __init__(self, rescale: bool = False) -> None:
-        self.rescale = rescale
+    def __init__(self, rescale: bool = False, mask_kind: MaskKind = "auto") -> None:
+        self.rescale, self.mask_kind = rescale, mask_kind
         self.count = 0
         self.totals: dict[str, Tensor] = {}
 
     def update(self, maps: Tensor, masks: Tensor) -> None:
         """Score a batch, as `score` does, and add it."""
-        self.add(score(maps, masks, self.rescale))
+        self.add(score(maps, masks, self.rescale, self.mask_kind))
 
     def add(self, scores: dict[str, Tensor]) -> None:
         """Add what `score` gave."""

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from torchsal.errors import require
+from torchsal.io.truth import MaskKind, object_of
 from torchsal.metrics.weighted import weighted_f
-from torchsal.resample import to_bytes
+from torchsal.ops.precision import full_precision
+from torchsal.ops.resample import to_bytes
 
 CURVES = "precision_curve", "recall_curve", "false_positive_curve", "f_curve", "e_curve"
 """The scores with one value for each threshold, from 0 to 255. A pixel at or above the threshold is salient."""
@@ -16,13 +18,16 @@ _BETA_SQUARED = 0.3
 _EPSILON = torch.finfo(torch.float64).eps
 
 
-def score(maps: Tensor, masks: Tensor, rescale: bool = False) -> dict[str, Tensor]:
+@full_precision
+def score(maps: Tensor, masks: Tensor, rescale: bool = False, mask_kind: MaskKind = "auto") -> dict[str, Tensor]:
     """Score each map of a batch, on the device of the maps.
 
     Args:
         maps: (B, 1, H, W) or (B, H, W), uint8 or floats in [0, 1]. Floats are rounded to 8 bits, as if saved.
-        masks: Of the same size: bool, 0 and 1, floats (over 0.5 is salient) or bytes (over 128).
+            Bytes of only 0 and 1 are a binary map.
+        masks: Of the same size: bool, floats (over 0.5 is salient), or whole numbers, read as `read_mask` reads them.
         rescale: Stretch each map to the full range first, as PySODMetrics does.
+        mask_kind: As for `read_mask`.
 
     Returns:
         float64 tensors by name: (B, 256) for the `CURVES`, and (B,) for the rest.
@@ -31,7 +36,7 @@ def score(maps: Tensor, masks: Tensor, rescale: bool = False) -> dict[str, Tenso
         >>> score(torch.tensor([[[1.0, 0.9, 0.0, 0.0]]]), torch.tensor([[[1, 0, 0, 0]]]))["iou"]
         tensor([0.5000], dtype=torch.float64)
     """
-    maps, masks = _checked(maps.detach(), masks.to(maps.device))
+    maps, masks = _checked(maps.detach(), masks.to(maps.device), mask_kind)
     counts = _count(maps, masks)
     histograms = counts.sum(1)
     levels = torch.arange(256, dtype=torch.float64, device=maps.device).expand(len(maps), -1) / 255
@@ -70,7 +75,7 @@ def f_measure(precision: Tensor, recall: Tensor) -> Tensor:
     return (1 + _BETA_SQUARED) * precision * recall / (_BETA_SQUARED * precision + recall).clamp(min=_EPSILON)
 
 
-def _checked(maps: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+def _checked(maps: Tensor, masks: Tensor, mask_kind: MaskKind) -> tuple[Tensor, Tensor]:
     maps, masks = (batch.squeeze(1) if batch.ndim == 4 else batch for batch in (maps, masks))
     require(
         maps.ndim == 3 and maps.shape == masks.shape and maps.numel() > 0,
@@ -80,8 +85,11 @@ def _checked(maps: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
         low, high = (float(end) for end in maps.float().aminmax())
         require(-0.001 <= low <= high <= 1.001, f"expected maps in [0, 1] or of uint8, got {low:.3g} to {high:.3g}")
         maps = to_bytes(maps)
+    else:
+        maps = torch.where(maps.amax((1, 2), keepdim=True) == 1, maps * 255, maps)
     if masks.dtype != torch.bool:
-        masks = masks > torch.where(masks.amax((1, 2), keepdim=True) > 128, 128, 0.5)
+        found = [torch.from_numpy(object_of(mask, mask_kind)) for mask in masks.numpy(force=True)]
+        masks = torch.stack(found).to(maps.device)
     return maps, masks
 
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchsal.ops.precision import full_precision
+
 # Beyond this distance from the object, an error's weight is within 0.0002 of its limit.
 _REACH = 64
 # The 7 x 7 blur at an object's pixel reaches no pixel whose nearest object pixel is further than this along an axis.
@@ -14,6 +16,7 @@ _SPAN = 2 * _NEAR + 1
 _TAPS = [math.exp(-(offset**2) / 50) for offset in range(-3, 4)]
 
 
+@full_precision
 def weighted_f(maps: Tensor, masks: Tensor) -> Tensor:
     """Score (B, H, W) maps in [0, 1] against bool masks. Returns (B,) float64, which is 0 for an empty mask."""
     truth = masks.to(torch.uint8)

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from torchsal.errors import require
-from torchsal.ranking import Ranker, share_of_best
+from torchsal.ops.ranking import Ranker, share_of_best
+from torchsal.ops.resample import enclose, widen
 
 Point = Sequence[float]
 
+BOX_MARGIN = 0.15
 _SAME_OBJECT = 0.08
 _FAINTEST_LINK = 0.3
 
@@ -46,6 +48,16 @@ def make_hints(
             require(0 <= x < width and 0 <= y < height, f"the click ({x}, {y}) is outside the {width} x {height} image")
             hints[int(y), int(x)] = sign
     return hints[None, None]
+
+
+def hinted_box(hints: Tensor) -> Tensor:
+    """Give the (B, 4) box, as fractions, outside which (B, 1, h, w) signed hints mark everything as background."""
+    return enclose((hints > -1).float())
+
+
+def hinted_window(hints: Tensor) -> Tensor:
+    """Give `hinted_box` with the margin that lets a method see the object against its background."""
+    return widen(hinted_box(hints), BOX_MARGIN)
 
 
 def steer(ranker: Ranker, scores: Tensor, marks: Tensor) -> Tensor:
@@ -93,3 +105,16 @@ def _as_seeds(marks: Tensor) -> Tensor:
     """A click fills little of its node, so shares count against the image's largest."""
     wanted, unwanted = share_of_best(marks.double()).split(1, dim=-1)
     return torch.cat([wanted, unwanted * (1 - wanted)], dim=-1)
+
+
+def connected_to(regions: Tensor, seeds: Tensor, rounds: int = 6) -> Tensor:
+    """Flood (B, 1, H, W) bool regions from their bool seeds. Each round follows a path along a row and a column."""
+    reached = seeds & regions
+    runs = [((~regions).cumsum(dim), dim) for dim in (2, 3)]
+    for _ in range(rounds):
+        for run, dim in runs:
+            # The pixels of one unbroken run have passed the same number of gaps.
+            shape = [side + (axis == dim) for axis, side in enumerate(run.shape)]
+            seeded = run.new_zeros(shape).scatter_add_(dim, run, reached.long())
+            reached = (seeded.gather(dim, run) > 0) & regions
+    return reached

@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
+from torchsal.ops.precision import full_precision
 
+
+@full_precision
 def pca_subspace(features: Tensor, components: int = 20, present: Tensor | None = None) -> Tensor:
     """Project on the top principal subspace by subspace iteration, which is batched and never synchronises.
 
@@ -27,17 +30,23 @@ def pca_subspace(features: Tensor, components: int = 20, present: Tensor | None 
     gram = (centred @ centred.mT).double()
     trace = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None].clamp(min=1e-30)
     # The shift keeps every Cholesky factor defined when the features have fewer dimensions than are asked for.
-    gram = gram / trace + 1e-6 * torch.eye(nodes, dtype=gram.dtype, device=gram.device)
+    identity = torch.eye(nodes, dtype=gram.dtype, device=gram.device)
+    gram = gram / trace + 1e-6 * identity
+    square = _unit_trace(gram @ gram)
+    fourth = _unit_trace(square @ square)
 
     # Sines of squares stand in for a random start, and leave the random state alone.
     basis = torch.arange(nodes * components, dtype=gram.dtype, device=gram.device).square().sin().view(nodes, -1)
-    for _ in range(10):
-        basis = gram @ basis
-        basis = _divide_by_root(basis, basis.mT @ basis)
+    # A flat spectrum needs dozens of steps. Higher powers take them at once, when the basis is orthogonal enough.
+    for power, steps in (gram, 2), (square + 1e-9 * identity, 1), (fourth + 1e-12 * identity, 7):
+        for _ in range(steps):
+            basis = power @ basis
+            basis = _divide_by_root(basis, basis.mT @ basis)
     spanned = gram @ basis
     return (_divide_by_root(spanned, basis.mT @ spanned) * trace.sqrt()).to(features.dtype)
 
 
+@full_precision
 def pca_lowrank(features: Tensor, components: int = 20, present: Tensor | None = None) -> Tensor:
     """Do the job of `pca_subspace` with `torch.pca_lowrank`, whose columns are ordered components.
 
@@ -59,6 +68,10 @@ def pca_lowrank(features: Tensor, components: int = 20, present: Tensor | None =
 def _centre(features: Tensor, present: Tensor | None) -> Tensor:
     weights = torch.ones_like(features[..., :1]) if present is None else present[..., None].to(features.dtype)
     return (features - (features * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True)) * weights
+
+
+def _unit_trace(matrices: Tensor) -> Tensor:
+    return matrices / matrices.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
 
 
 def _divide_by_root(columns: Tensor, square: Tensor) -> Tensor:

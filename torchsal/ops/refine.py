@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from kornia.filters import box_blur, get_gaussian_kernel1d
 from torch import Tensor
 
-from torchsal.resample import resize
+from torchsal.ops.precision import full_precision
+from torchsal.ops.resample import resize
 
 
 def blur(images: Tensor, sigma: float) -> Tensor:
@@ -24,6 +25,7 @@ def blur(images: Tensor, sigma: float) -> Tensor:
     return blurred
 
 
+@full_precision
 def diffuse(
     maps: Tensor, lab: Tensor, rounds: int = 10, distances: tuple[int, ...] = (1, 3, 6), temperature: float = 3.0
 ) -> Tensor:
@@ -77,6 +79,7 @@ def diffuse(
     return maps
 
 
+@full_precision
 def guided_upsample(maps: Tensor, photos: Tensor, window: int = 3, epsilon: float = 1e-4) -> Tensor:
     """Enlarge maps so that their edges follow the photos': the fast guided filter (He and Sun, 2015), in colour.
 

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchsal.superpixels import tally
+from torchsal.ops.precision import full_precision
+from torchsal.ops.superpixels import tally
 
 
 def borders(labels: Tensor, count: int) -> Tensor:
@@ -15,6 +16,7 @@ def borders(labels: Tensor, count: int) -> Tensor:
     return torch.stack([tally(side, count) for side in sides], dim=-1) > 0
 
 
+@full_precision
 def edges(labels: Tensor, on_border: Tensor) -> Tensor:
     """Link touching superpixels, all border superpixels with each other, and then neighbours of neighbours.
 
@@ -40,6 +42,7 @@ def edges(labels: Tensor, on_border: Tensor) -> Tensor:
     return linked
 
 
+@full_precision
 def affinity(features: Tensor, linked: Tensor, delta_squared: float = 0.1) -> Tensor:
     """Weigh each edge by exp(-d / δ²), where d is the feature distance scaled to 0..1 over the edges (Eq. 1).
 
@@ -67,6 +70,7 @@ def affinity(features: Tensor, linked: Tensor, delta_squared: float = 0.1) -> Te
     return ((shortest - distances) * mask / ((longest - shortest).clamp(min=1e-6) * delta_squared)).exp() * mask
 
 
+@full_precision
 def patch_affinity(features: Tensor, reach: float = 15.0, temperature: float = 0.1) -> Tensor:
     """Link all patches of a square grid, by exp((cos - 1) / temperature - distance / reach). Differentiable.
 
@@ -79,20 +83,40 @@ def patch_affinity(features: Tensor, reach: float = 15.0, temperature: float = 0
         (B, N, N) float64 weights, with no self-loops.
     """
     unit = F.normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
-    side = math.isqrt(features.shape[1])
-    distances = patch_distances(side, unit.device).to(unit.dtype) * (20 / side / reach)
-    offsets = -1 / temperature - distances
-    offsets.diagonal().fill_(-math.inf)
+    offsets = _falloff(unit, reach) - 1 / temperature
     return torch.baddbmm(offsets, unit, unit.mT, alpha=1 / temperature).exp().double()
+
+
+def colour_affinity(lab: Tensor, reach: float, softness: float) -> Tensor:
+    """Do as `patch_affinity` for (B, N, 3) colours, by exp(-ΔE / softness - distance / reach)."""
+    planes = lab.mT.contiguous()
+    differences = (planes[..., None] - planes[:, :, None]).square_().sum(1).sqrt_()
+    # The cap keeps the weights clear of subnormal numbers, which are slow on CPUs.
+    return torch.add(_falloff(lab, reach), differences.clamp_(max=30 * softness), alpha=-1 / softness).exp().double()
+
+
+def _falloff(nodes: Tensor, reach: float) -> Tensor:
+    """Give the (N, N) logarithms of the weights by distance alone."""
+    side = math.isqrt(nodes.shape[1])
+    logarithms = patch_distances(side, nodes.device).to(nodes.dtype) * (-20 / side / reach)
+    logarithms.diagonal().fill_(-math.inf)
+    return logarithms
 
 
 def patch_distances(side: int, device: torch.device) -> Tensor:
     """Give the (side², side²) distances, in patches, between those of a square grid."""
     steps = torch.arange(side, dtype=torch.float32, device=device)
-    squares = (steps[:, None] - steps).square()
-    return (squares[:, None, :, None] + squares[None, :, None, :]).sqrt().view(side**2, side**2)
+    apart = steps[:, None] - steps
+    squares = apart * apart
+    return (squares[:, None, :, None] + squares[None, :, None, :]).sqrt_().view(side**2, side**2)
 
 
 def patch_borders(side: int, device: torch.device) -> Tensor:
     """Give `borders` for a square grid of patches, as (1, side², 4)."""
-    return borders(torch.arange(side**2, device=device).view(1, side, side), side**2)
+    ends = torch.eye(side, dtype=torch.bool, device=device)[:, :: side - 1]
+    return torch.cat([ends[:, None].expand(-1, side, -1), ends.expand(side, -1, -1)], dim=-1).view(1, side**2, 4)
+
+
+def as_grid(nodes: Tensor) -> Tensor:
+    """Lay (B, N, K) values of patches out as (B, K, √N, √N)."""
+    return nodes.mT.unflatten(2, (math.isqrt(nodes.shape[1]), -1))

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.errors import UsageError
-from torchsal.resample import resize_nearest
+from torchsal.ops.precision import full_precision
+from torchsal.ops.resample import resize_nearest
 
 
 def grid_side(count: int) -> int:
@@ -15,6 +16,7 @@ def grid_side(count: int) -> int:
     return max(round(math.sqrt(count)), 1)
 
 
+@full_precision
 def slic(lab: Tensor, count: int = 200, compactness: float = 20.0, rounds: int = 5) -> Tensor:
     """Cluster pixels by colour and position (Achanta et al., 2012), with static shapes.
 
@@ -106,6 +108,7 @@ def tally(indices: Tensor, count: int) -> Tensor:
     return totals.scatter_add_(1, indices, totals.new_ones(()).expand_as(indices))
 
 
+@full_precision
 def pool(features: Tensor, labels: Tensor, count: int) -> Tensor:
     """Average features over each superpixel. Differentiable with respect to the features.
 
@@ -161,6 +164,7 @@ def total(features: Tensor, labels: Tensor, count: int) -> Tensor:
     return (shares.to(rows.dtype) @ rows).to(dtype)
 
 
+@full_precision
 def paint(values: Tensor, labels: Tensor) -> Tensor:
     """Give each pixel its superpixel's value: (B, N) and (B, H, W) labels give (B, 1, H, W)."""
     return values.gather(1, labels.flatten(1)).view_as(labels)[:, None]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchsal.ops.precision import full_precision
+
 
 class Ranker:
     """One Cholesky factorisation of D - αW, which then ranks from any number of seeds. Differentiable.
@@ -60,6 +62,7 @@ def rank(weights: Tensor, seeds: Tensor, alpha: float = 0.99, self_influence: bo
     return Ranker(weights, alpha, self_influence).rank(seeds)
 
 
+@full_precision
 def rescale(values: Tensor, present: Tensor | None = None) -> Tensor:
     """Map each image's lowest value to 0 and its highest to 1, column by column. Equal values give zeros.
 
@@ -87,6 +90,7 @@ def share_of_best(values: Tensor) -> Tensor:
     return values / values.amax(1, keepdim=True).clamp(min=1e-30)
 
 
+@full_precision
 def border_prior(ranks: Tensor, present: Tensor | None = None) -> Tensor:
     """Score each node by how unlike all four image borders it ranks (Eq. 5).
 

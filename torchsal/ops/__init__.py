@@ -1,0 +1,1 @@
+"""Batched tensor functions, which touch no file and print nothing."""

@@ -1,0 +1,34 @@
+"""Keep a caller's autocast and half-precision tensors out of the stages."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def full_precision(stage: Callable[P, R]) -> Callable[P, R]:
+    """Run a stage with autocast off, and with any float16 or bfloat16 argument as float32."""
+
+    @functools.wraps(stage)
+    def guarded(*arguments: P.args, **keywords: P.kwargs) -> R:
+        given: Any = [_widened(value) for value in arguments]
+        named: Any = {name: _widened(value) for name, value in keywords.items()}
+        with without_autocast(*given, *named.values()):
+            return stage(*given, **named)
+
+    return guarded
+
+
+def without_autocast(*values: object) -> torch.autocast:
+    """Turn autocast off on the device that the tensors among some values are on."""
+    on_gpu = any(isinstance(value, Tensor) and value.is_cuda for value in values)
+    return torch.autocast("cuda" if on_gpu else "cpu", enabled=False)
+
+
+def _widened(value: object) -> object:
+    return value.float() if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16) else value
