@@ -4,13 +4,23 @@ import torch
 from kornia.color import rgb_to_linear_rgb
 from torch import Tensor
 
-from torchsal.superpixels import tally
+from torchsal.ops.precision import full_precision
+from torchsal.ops.superpixels import tally
 
 # sRGB to XYZ, and the D65 white. As numbers, not a tensor, they need no copy to the device.
 _XYZ_ROWS = (0.412453, 0.357580, 0.180423), (0.212671, 0.715160, 0.072169), (0.019334, 0.119193, 0.950227)
 _WHITE = 0.95047, 1.0, 1.08883
+_MOST_STRETCH = 6.0
 
 
+def stretch_contrast(images: Tensor) -> Tensor:
+    """Spread each image over the whole range of 0..1, within a limit, so that a dull photo acts like a vivid one."""
+    low, high = images.amin((1, 2, 3), keepdim=True), images.amax((1, 2, 3), keepdim=True)
+    span = (high - low).clamp(min=1 / _MOST_STRETCH)
+    return (images - (low + high - span) / 2) / span
+
+
+@full_precision
 def to_lab(images: Tensor) -> Tensor:
     """Convert (B, 3, H, W) sRGB in [0, 1] to CIELab, with L in 0..100.
 
@@ -31,6 +41,7 @@ def to_lab(images: Tensor) -> Tensor:
     return torch.stack([116 * y - 16, 500 * (x - y), 200 * (y - z)], dim=1)
 
 
+@full_precision
 def lab_histograms(lab: Tensor, labels: Tensor, count: int) -> Tensor:
     """Count each superpixel's L in 16 bins over 0..100, and its a and b in 8 bins each over -128..128.
 

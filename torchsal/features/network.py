@@ -1,9 +1,11 @@
-"""What the two pretrained networks share."""
+"""What the pretrained networks share."""
 
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
+
+from torchsal.runtime.private import cpu_has_bfloat16
 
 Precision = Literal["auto", "float32", "bfloat16"]
 
@@ -18,7 +20,7 @@ def network_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     elif device.type == "cuda":
         fast = torch.cuda.is_available() and torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        fast = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        fast = cpu_has_bfloat16()
     return torch.bfloat16 if fast else torch.float32
 
 

@@ -4,12 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchsal.refine import blur
-from torchsal.resample import resize
+from torchsal.ops.precision import full_precision
+from torchsal.ops.refine import blur
+from torchsal.ops.resample import resize
 
 SIZE = 64
 
 
+@full_precision
 def spectral_residual(images: Tensor) -> Tensor:
     """Find what stands out of each colour channel's smooth spectrum (Hou and Zhang, 2007).
 

@@ -6,10 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchsal.ops.precision import full_precision
+
 SCALES = 3
 ORIENTATIONS = 12
 
 
+@full_precision
 def log_gabor(lightness: Tensor, stride: int = 1, bank: Tensor | None = None) -> Tensor:
     """Filter with Kovesi's log-Gabor bank: wavelengths of 3, 6 and 12 pixels at 12 orientations.
 
@@ -78,6 +81,7 @@ def _angular_filters(u: Tensor, v: Tensor) -> Tensor:
     return (3 * angle - 3 * centres).clamp_(-math.pi / 2, math.pi / 2).cos_().square_()
 
 
+@full_precision
 def lbp(lightness: Tensor) -> Tensor:
     """Give each pixel its 3 x 3 local binary pattern: neighbour ≥ centre, clockwise from the top left (128).
 

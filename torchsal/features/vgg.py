@@ -7,13 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from torchsal.features.network import Network, Precision
-from torchsal.features.packed import conv_relu
-from torchsal.weights import fetch, load_weights
+from torchsal.io.weights import HubModel, fetch, load_weights
+from torchsal.ops.precision import full_precision
+from torchsal.runtime.private import conv_relu, cpu_has_int8
 
 Backbone = Literal["vgg19", "vgg16"]
 
 # torchvision's name for each layout, and the ReLUs that end its blocks 1, 3 and 4.
 _LAYOUTS = {"vgg19": ("E", (3, 17, 26)), "vgg16": ("D", (3, 15, 22))}
+_HUB = {
+    "vgg19": HubModel("timm/vgg19.tv_in1k", "main"),
+    "vgg16": HubModel("timm/vgg16.tv_in1k", "b8d8aa2dd860af9233c8c67385a8097fd6c35d3f"),
+}
 
 
 class VGG(Network):
@@ -29,7 +34,7 @@ class VGG(Network):
 
     def __init__(self, backbone: Backbone = "vgg19", weights: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
-        path = fetch(f"timm/{backbone}.tv_in1k") if weights is None else weights
+        path = fetch(_HUB[backbone]) if weights is None else weights
         from torchvision.models.vgg import cfgs, make_layers  # slow to import, and only this network needs it
 
         layout, self.taps = _LAYOUTS[backbone]
@@ -45,12 +50,11 @@ class VGG(Network):
         return super().precision + " and int8" * self.int8
 
     def set_precision(self, precision: Precision, compiled: bool) -> None:
-        """Add int8 on CPUs with VNNI. Older ones gain little from it, and their sums can saturate."""
+        """Add int8 on CPUs that suit it."""
         super().set_precision(precision, compiled)
-        self.int8 = (
-            precision == "auto" and not compiled and self.device.type == "cpu" and torch.cpu._is_vnni_supported()
-        )
+        self.int8 = precision == "auto" and not compiled and self.device.type == "cpu" and cpu_has_int8()
 
+    @full_precision
     def forward(self, images: Tensor) -> list[Tensor]:
         """Turn (B, 3, H, W) RGB in [0, 1] into 64, 256 and 512 channels, at 1, 1/4 and 1/8 of that size."""
         activations = self.standardise(images)

@@ -11,22 +11,21 @@ import torch
 from torchsal.errors import UsageError
 from torchsal.features.network import Precision
 from torchsal.features.vgg import Backbone
-from torchsal.methods.base import Detector, Settings
+from torchsal.methods.base import Detector
 from torchsal.methods.baselines import FrequencyTuned, SpectralResidual
-from torchsal.methods.dino import Dino, DinoSettings, FastDinoSettings
-from torchsal.methods.paper import (
-    MFMR,
-    MR,
-    FeatureSettings,
-    GraphSettings,
-    Paper,
-    PaperHigh,
-    PaperLow,
-    PaperSettings,
-)
-from torchsal.prior import Prior
+from torchsal.methods.dino.method import Dino, DinoSettings, FastDinoSettings
+from torchsal.methods.dinov2.method import DinoV2, DinoV2Settings, FastDinoV2Settings, FineDinoV2, FineDinoV2Settings
+from torchsal.methods.manifold import MFMR, MR
+from torchsal.methods.paper import FeatureSettings, Paper, PaperHigh, PaperLow, PaperSettings
+from torchsal.methods.prior import PriorLike, given_prior
+from torchsal.methods.settings import Settings
+from torchsal.methods.superpixel_graph import GraphSettings
 
+DEFAULT = "dinov2"
 METHODS: dict[str, tuple[Callable[[Any], Detector], type[Settings]]] = {
+    "dinov2": (DinoV2, DinoV2Settings),
+    "dinov2-fast": (DinoV2, FastDinoV2Settings),
+    "dinov2-fine": (FineDinoV2, FineDinoV2Settings),
     "dino": (Dino, DinoSettings),
     "dino-fast": (Dino, FastDinoSettings),
     "paper": (Paper, PaperSettings),
@@ -43,7 +42,7 @@ class Options(TypedDict, total=False):
     """The options of `load`. docs/python.md says which method takes which."""
 
     weights: str | os.PathLike[str] | None
-    prior: str | os.PathLike[str] | Prior | None
+    prior: PriorLike | None
     backbone: Backbone
     working_size: int
     glance_size: int
@@ -60,14 +59,16 @@ class Options(TypedDict, total=False):
     compile: bool
 
 
-def load(method: str = "dino", **options: Unpack[Options]) -> Detector:
+def load(method: str | None = None, **options: Unpack[Options]) -> Detector:
     """Build a method as a frozen module on the CPU. An option that is None keeps its default.
+
+    With no method named, it is `dinov2`, or the one that a prior's file was fitted for.
 
     Example:
         >>> load("mr", alpha=0.95)(torch.rand(2, 3, 30, 40)).shape
         torch.Size([2, 1, 30, 40])
     """
-    settings = settings_for(method, options)
+    method, settings = resolve(method, options)
     # Weights made under inference mode could never again be moved or reloaded outside it.
     with torch.inference_mode(False):
         model = METHODS[method][0](settings)
@@ -77,8 +78,11 @@ def load(method: str = "dino", **options: Unpack[Options]) -> Detector:
     return model.eval()
 
 
-def settings_for(method: str, options: Options) -> Settings:
-    """Check a method's name and options, without loading it."""
+def resolve(method: str | None, options: Options) -> tuple[str, Settings]:
+    """Name the method that is meant and check its options, without loading it."""
+    if method is None:
+        prior = given_prior(options.get("prior"))
+        method = DEFAULT if prior is None else prior.family
     if method not in METHODS:
         guess = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(str(method), METHODS, 1))
         raise UsageError(f"unknown method {method!r}{guess}: choose from {', '.join(METHODS)}")
@@ -87,4 +91,4 @@ def settings_for(method: str, options: Options) -> Settings:
     known = [field.name for field in dataclasses.fields(settings)]
     if unknown := [name for name in given if name not in known]:
         raise UsageError(f"{method} has no option {unknown[0]}: its options are {', '.join(known)}")
-    return settings(**given)
+    return method, settings(**given)

@@ -1,60 +1,55 @@
-"""What every method shares: checks on its input, one working shape, and staying frozen inside another model."""
+"""The three steps of every method: shrink to one working shape, find the object there, and enlarge."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchsal.errors import UsageError, require
-from torchsal.features.network import Network, Precision
-from torchsal.resample import resize, resize_nearest, to_bytes
+from torchsal.features.network import Network
+from torchsal.methods import checks
+from torchsal.methods.compiling import run_compiled
+from torchsal.methods.frozen import Frozen
+from torchsal.methods.settings import Settings as Settings
+from torchsal.ops.confidence import estimate_iou
+from torchsal.ops.hints import hinted_window
+from torchsal.ops.maps import as_pair
+from torchsal.ops.precision import full_precision
+from torchsal.ops.refine import guided_upsample
+from torchsal.ops.resample import crop, resize, to_bytes, uncrop
 
 Stages = dict[str, Tensor]
 
 # An image whose channels each vary by fewer levels than this shows nothing.
 _VISIBLE_RANGE = 2.5 / 255
+# Below this many times the working size's pixels, a photo holds no detail that the working size lacks.
+_GUIDED_FROM = 3
+MOST_GUIDE_PIXELS = 1920 * 1080
+"""A map of a few hundred pixels says nothing of edges finer than these."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The options that every method takes. Each method's subclass adds its own."""
+class Prediction(NamedTuple):
+    """What a method finds in a batch."""
 
-    working_size: int = 224
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    precision: Precision = "auto"
-    compile: bool = False
-
-    def __post_init__(self) -> None:
-        for name, kind in get_type_hints(type(self)).items():
-            value = getattr(self, name)
-            if get_origin(kind) is Literal:
-                require(value in get_args(kind), f"{name} must be one of {get_args(kind)}, not {value!r}")
-            elif kind in (int, float, bool):
-                require(isinstance(value, kind | int), f"{name} must be of type {kind.__name__}, not {value!r}")
-        require(
-            32 <= self.working_size <= 1024 and self.working_size % 8 == 0,
-            f"working_size must be a multiple of 8 from 32 to 1024, not {self.working_size}",
-        )
-        require((self.mean is None) == (self.std is None), "give mean= and std= together")
-        for name in ("mean", "std") if self.mean is not None else ():
-            values = torch.as_tensor(getattr(self, name), dtype=torch.float64).flatten().tolist()
-            require(len(values) in (1, 3), f"{name} must hold one number for each of R, G and B")
-            object.__setattr__(self, name, tuple(values * (3 // len(values))))
+    maps: Any
+    """(B, 1, H, W) float32 in [0, 1]; for a list of images, a list of (1, H, W)."""
+    confidence: Tensor
+    """(B,) estimates of each map's IoU with the truth. It is 0 where nothing was found."""
 
 
-class Detector(nn.Module):
+class Detector(Frozen):
     """A frozen saliency method. A subclass defines `stages`, on square images of the working size."""
 
     takes: ClassVar[frozenset[str]] = frozenset()
     """Which of `hints` and `labels` the method can use."""
     cpu_chunk: ClassVar[int] = 4
     """On a CPU, more images at once than this outgrow the cache and run slower."""
+    follows_edges: ClassVar[bool] = False
+    """Whether a large photo's own edges guide the enlarging."""
+    calibration: tuple[float, ...] = 0.0, 0.0, 1.0, 0.0, 0.0
+    """The weights of `estimate_iou`, from `python -m benchmarks.confidence`."""
 
     settings: Settings
     network: Network | None
@@ -63,13 +58,19 @@ class Detector(nn.Module):
         super().__init__()
         self.settings, self.network = settings, network
         self.name = type(self).__name__
-        self.range_checked = False
-        self.training = False
-        self._set_precision()
+        self.check_floats = checks.float_check()
+        self.moved()
 
     def stages(self, images: Tensor, hints: Tensor | None, labels: Tensor | None) -> Stages:
-        """Run the method on (B, 3, S, S) RGB in [0, 1], and name its steps. The last, "map", is (B, 1, S, S)."""
+        """Run the method on (B, 3, S, S) RGB in [0, 1], and name its steps.
+
+        The last, "map", is (B, 1, S, S). A step named "chance" serves in its place to judge how sure the method is.
+        """
         raise NotImplementedError
+
+    def sharpen(self, scores: Tensor) -> Tensor:
+        """Turn the scores of "map", at any size, into saliency in [0, 1]. It may write over them."""
+        return scores.clamp_(0, 1)
 
     def forward(
         self,
@@ -89,157 +90,138 @@ class Detector(nn.Module):
         Returns:
             (B, 1, H, W) float32 in [0, 1]; for a list, a list of (1, H, W).
         """
-        if size is not None:
-            size = (size, size) if isinstance(size, int) else tuple(size)
-            require(len(size) == 2 and min(size) > 0, f"expected size to be a height and a width, got {size}")
+        return self.predict(images, size, hints, labels).maps
+
+    def predict(
+        self,
+        images: Tensor | Sequence[Tensor],
+        size: int | Sequence[int] | None = None,
+        hints: Tensor | None = None,
+        labels: Tensor | None = None,
+    ) -> Prediction:
+        """Do as a call does, and give each map's confidence too."""
         if isinstance(images, Tensor):
-            photos = self.as_bytes(images)
-            return self.enlarge(self.coarse(self.shrink(photos), hints, labels), size or photos.shape[2:], photos)
+            parts, confidence = self._predict([self.as_bytes(images)], size, hints, labels)
+            return Prediction(parts[0], confidence)
         require(
             isinstance(images, list | tuple) and all(isinstance(i, Tensor) and i.ndim == 3 for i in images),
             "expected a (B, 3, H, W) tensor or a list of (3, H, W) tensors; torchsal.detect takes paths and arrays",
         )
         if not images:
-            return []
-        singles = [self.as_bytes(image[None]) for image in images]
-        coarse = self.coarse(torch.cat([self.shrink(photo) for photo in singles]), hints, labels)
-        pairs = zip(coarse.split(1), singles, strict=True)
-        return [self.enlarge(scores, size or photo.shape[2:], photo)[0] for scores, photo in pairs]
+            return Prediction([], torch.empty(0))
+        parts, confidence = self._predict([self.as_bytes(image[None]) for image in images], size, hints, labels)
+        return Prediction([part[0] for part in parts], confidence)
+
+    def _predict(
+        self, parts: list[Tensor], size: int | Sequence[int] | None, hints: Tensor | None, labels: Tensor | None
+    ) -> Prediction:
+        """Take one batch, or single photos, through the three steps. A box among the hints is zoomed in on."""
+        sizes = [(part.shape[2], part.shape[3]) if size is None else as_pair(size) for part in parts]
+
+        def by_part(batch: Tensor) -> Sequence[Tensor]:
+            return batch.split(1) if len(parts) > 1 else [batch]
+
+        windows = None
+        if hints is not None and labels is None:
+            checks.check_hints(hints, parts[0].shape[0] * len(parts))
+            hints = hints.detach().to(parts[0].device, torch.float32)
+            windows = hinted_window(hints)
+            hints = crop(hints, windows, (hints.shape[2], hints.shape[3]), "nearest")
+            # At the photo's own size a window is only ever enlarged, so nothing aliases.
+            pairs = zip(parts, by_part(windows), strict=True)
+            parts = [to_bytes(crop(part / 255, window, (part.shape[2], part.shape[3]))) for part, window in pairs]
+        scores, confidence = self.coarse(_joined([self.shrink(part) for part in parts]), hints, labels)
+        maps = [self.enlarge(s, z, self.guide(p, z)) for s, z, p in zip(by_part(scores), sizes, parts, strict=True)]
+        if windows is not None:
+            maps = [uncrop(m, window, z) for m, window, z in zip(maps, by_part(windows), sizes, strict=True)]
+        return Prediction(maps, confidence)
 
     def as_bytes(self, images: Tensor) -> Tensor:
-        """Check a batch and bring it to uint8, so that every form of one picture gives one map."""
-        if images.ndim != 4 or images.shape[1] != 3 or 0 in images.shape[2:]:
-            raise UsageError(f"expected RGB images of shape (B, 3, H, W), got {tuple(images.shape)}")
-        if images.dtype == torch.uint8:
-            return images
-        if not images.is_floating_point():
-            raise UsageError(f"expected images of uint8, or of floats in [0, 1], got {images.dtype}")
-        images = images.detach().float()
-        if self.settings.mean is not None and self.settings.std is not None:
-            channels = zip(images.unbind(1), self.settings.mean, self.settings.std, strict=True)
-            images = torch.stack([channel * std + mean for channel, mean, std in channels], dim=1)
-        if self.may_inspect(images):
-            low, high = (float(end) for end in images.aminmax())
-            require(
-                -0.5 <= low <= high <= 1.5,
-                f"expected floats in [0, 1], got {low:.3g} to {high:.3g}: divide 0..255 values by 255, "
-                "or give torchsal.load the mean= and std= that normalised them",
-            )
-            self.range_checked |= not images.is_cpu
-        return to_bytes(images)
-
-    def may_inspect(self, values: Tensor) -> bool:
-        """Say whether values can be read now. On a GPU that stalls it, so only the first call does."""
-        if torch.compiler.is_compiling() or values.numel() == 0 or values.untyped_storage().device.type == "meta":
-            return False
-        return values.is_cpu or not (
-            self.range_checked or (values.is_cuda and torch.cuda.is_current_stream_capturing())
-        )
+        """Check a (B, 3, H, W) batch, and bring it to uint8."""
+        return checks.as_bytes(images, self.settings, self.check_floats)
 
     def shrink(self, photos: Tensor) -> Tensor:
         """Resize (B, 3, H, W) uint8 to the working size."""
         return resize(photos, (self.settings.working_size,) * 2)
 
-    def coarse(self, working: Tensor, hints: Tensor | None = None, labels: Tensor | None = None) -> Tensor:
-        """Map a uint8 batch of the working size to (B, 1, S, S) scores, ready for `enlarge`."""
-        if (device := next(self.parameters(), working).device) != working.device:
-            raise UsageError(f"the images are on {working.device} and the model on {device}: use .to()")
-        hints, labels = self._fit_hints(hints, working), self._fit_labels(labels, working)
-        if torch.compiler.is_compiling():
-            return _coarse(self, working, hints, labels)
-        if len(working) == 0:
-            return working[:, :1].float()
-        run: Callable[..., Tensor] = _compiled_coarse(self.settings) if self.settings.compile else _coarse
-        step = self.cpu_chunk if working.is_cpu else len(working)
-        chunks = (
-            [None if batch is None else batch[start : start + step].contiguous() for batch in (working, hints, labels)]
-            for start in range(0, len(working), step)
-        )
-        # The copy also moves the result out of a CUDA graph's memory, which its next replay overwrites.
-        return torch.cat([run(self, *chunk) for chunk in chunks])
+    def guide(self, photos: Tensor, size: tuple[int, int]) -> Tensor | None:
+        """Keep as much of (B, 3, H, W) uint8 photos as `enlarge` needs for maps of this size, if anything."""
+        pixels = size[0] * size[1]
+        if not self.follows_edges or pixels < _GUIDED_FROM * self.settings.working_size**2:
+            return None
+        scale = min(math.sqrt(MOST_GUIDE_PIXELS / pixels), 1)
+        return resize(photos, (max(int(size[0] * scale), 1), max(int(size[1] * scale), 1)))
 
+    def coarse(self, working: Tensor, hints: Tensor | None = None, labels: Tensor | None = None) -> Prediction:
+        """Map a uint8 batch of the working size to (B, 1, S, S) scores, ready for `enlarge`."""
+        if self.network is not None and (device := self.network.device) != working.device:
+            raise UsageError(f"the images are on {working.device} and the model on {device}: use .to()")
+        if hints is not None:
+            self.require_hints()
+            hints = checks.fit_hints(hints, working)
+        if labels is not None:
+            require("labels" in self.takes, f"{self.name} uses no superpixels, so it takes no labels")
+            labels = checks.fit_superpixels(labels, working)
+        if torch.compiler.is_compiling():
+            return Prediction(*_coarse(self, working, hints, labels))
+        if len(working) == 0:
+            return Prediction(working[:, :1].float(), working.new_empty(0, dtype=torch.float32))
+        step, results = self.cpu_chunk if working.is_cpu else len(working), []
+        for start in range(0, len(working), step):
+            chunk: Any = [None if b is None else b[start : start + step].contiguous() for b in (working, hints, labels)]
+            results.append(run_compiled(_coarse, self, *chunk) if self.settings.compile else _coarse(self, *chunk))
+        return Prediction(*map(_joined, zip(*results, strict=True)))
+
+    @full_precision
     def trace(self, working: Tensor, hints: Tensor | None = None, labels: Tensor | None = None) -> Stages:
-        """Run `stages` on a uint8 batch of the working size, as every forward pass does."""
-        with torch.no_grad(), torch.autocast("cuda" if working.is_cuda else "cpu", enabled=False):
-            images = working.contiguous() / 255
-            stages = self.stages(images.float(), hints, labels)
+        """Run `stages` on a uint8 batch of the working size, as every forward pass does. Add "confidence"."""
+        with torch.no_grad():
+            images = (working.contiguous() / 255).float()
+            stages = self.stages(images, hints, labels)
             # Rescaling would turn a flat image's rounding noise into an object.
             visible = (images.amax((2, 3)) - images.amin((2, 3))).amax(1) > _VISIBLE_RANGE
-            scores = stages["map"] * visible[:, None, None, None].float()
+            scores = stages["map"] * visible[:, None, None, None]
             if hints is not None:
                 scores = torch.maximum(scores * (1 - hints[:, 1:]), hints[:, :1])
-            return stages | {"map": scores}
+            found = scores.amax((1, 2, 3)) > 0.5
+            confidence = estimate_iou(stages.get("chance", scores), self.calibration) * found
+            return stages | {"map": scores, "confidence": confidence}
+
+    @full_precision
+    def enlarge(self, scores: Tensor, size: tuple[int, int], guide: Tensor | None) -> Tensor:
+        """Turn `coarse`'s scores into maps, along the edges of what `guide` gave."""
+        if guide is not None:
+            scores = guided_upsample(scores, guide.to(scores.device))
+        elif size[0] * size[1] < self.settings.working_size**2:
+            # In this order, a coarse cell holds the share of it that is object.
+            return resize(self.sharpen(scores.clone()), size).clamp_(0, 1)
+        enlarged = resize(scores, size)
+        return self.sharpen(enlarged.clone() if enlarged is scores else enlarged)
+
+    def require_hints(self) -> None:
+        """Refuse hints for a method that cannot use them."""
+        require("hints" in self.takes, f"{self.name} does not rank on a graph, so it takes no hints")
 
     @property
     def precision(self) -> str:
         """The name of the dtype that the network runs in. All else runs in float32 or above."""
         return self.network.precision if self.network else "float32"
 
-    @property
-    def guided_from(self) -> float:
-        """The number of pixels from which `enlarge` looks at the photos."""
-        return math.inf
-
-    def enlarge(self, coarse: Tensor, size: Sequence[int], photos: Tensor | None) -> Tensor:
-        """Turn `coarse`'s scores into maps. The (B, 3, H, W) uint8 photos may be None below `guided_from`."""
-        return resize(coarse, (size[0], size[1])).clamp(0, 1)
-
     def recipe(self) -> dict[str, Any]:
-        """List everything that decides this model's maps, with files named by their content."""
+        """List the options that decide this model's maps, with files named by their content."""
         options = {k: v for k, v in vars(self.settings).items() if k not in ("compile", "mean", "std")}
         return {"method": self.name} | options | ({"weights": self.network.digest} if self.network else {})
 
-    def _fit_hints(self, hints: Tensor | None, working: Tensor) -> Tensor | None:
-        if hints is None:
-            return None
-        require("hints" in self.takes, f"{self.name} does not rank on a graph, so it takes no hints")
-        if hints.ndim != 4 or hints.shape[:2] != (working.shape[0], 1):
-            raise UsageError(f"expected hints of shape ({working.shape[0]}, 1, h, w), got {tuple(hints.shape)}")
-        # Maxima, so that a single marked pixel survives any reduction. Channel 0 is the object, 1 the background.
-        hints = hints.detach().to(working.device, torch.float32)
-        signs = torch.cat([hints, -hints], dim=1).clamp(0, 1)
-        return F.adaptive_max_pool2d(signs, working.shape[2:])
-
-    def _fit_labels(self, labels: Tensor | None, working: Tensor) -> Tensor | None:
-        if labels is None:
-            return None
-        require("labels" in self.takes, f"{self.name} uses no superpixels, so it takes no labels")
-        if labels.ndim != 3 or labels.shape[0] != working.shape[0] or labels.is_floating_point():
-            raise UsageError(
-                f"expected integer labels of shape ({working.shape[0]}, h, w), got {labels.dtype} {tuple(labels.shape)}"
-            )
-        return resize_nearest(labels[:, None].to(working.device).float(), (self.settings.working_size,) * 2)[:, 0]
-
-    def _set_precision(self) -> None:
+    def moved(self) -> None:
+        """Take the precision that suits the device."""
         if self.network is not None:
             self.network.set_precision(self.settings.precision, self.settings.compile)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow a parent's moves, but not its `.half()`: precision is chosen for the device."""
 
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
-
-        super()._apply(keep_dtype, recurse)  # type: ignore[no-untyped-call]
-        self._set_precision()
-        return self
-
-    def train(self, mode: bool = True) -> Self:
-        """Stay in evaluation mode, whatever a parent asks."""
-        return super().train(False)
-
-    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        """Keep a parent's `.apply(initialise)` away from the pretrained layers."""
-        fn(self)
-        return self
+def _coarse(model: Detector, working: Tensor, hints: Tensor | None, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+    stages = model.trace(working, hints, labels)
+    return stages["map"], stages["confidence"]
 
 
-def _coarse(model: Detector, working: Tensor, hints: Tensor | None, labels: Tensor | None) -> Tensor:
-    return model.trace(working, hints, labels)["map"]
-
-
-@functools.cache
-def _compiled_coarse(settings: Settings) -> Callable[..., Tensor]:
-    """Kept outside the model, which therefore still pickles."""
-    return torch.compile(_coarse, mode="reduce-overhead", fullgraph=True)
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))

@@ -5,9 +5,9 @@ from torch import Tensor
 from torchsal.features.colour import to_lab
 from torchsal.features.spectral import spectral_residual
 from torchsal.methods.base import Detector, Stages
-from torchsal.ranking import rescale
-from torchsal.refine import blur
-from torchsal.resample import resize
+from torchsal.ops.ranking import rescale
+from torchsal.ops.refine import blur
+from torchsal.ops.resample import resize
 
 
 class SpectralResidual(Detector):

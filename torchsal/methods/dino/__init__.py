@@ -1,0 +1,1 @@
+"""`dino` and `dino-fast`."""

@@ -1,0 +1,1 @@
+"""`dinov2`, `dinov2-fast` and `dinov2-fine`."""

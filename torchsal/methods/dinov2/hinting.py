@@ -1,0 +1,52 @@
+"""Tell the head of clicks and a box, and keep only what was clicked."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchsal.ops.graph import patch_distances
+from torchsal.ops.hints import connected_to, hinted_box
+from torchsal.ops.resample import inside
+
+HINT_CUES = 10
+_REACHES = 1.0, 4.0
+"""The distances, in twentieths of the side, over which a click's two cues of nearness fall by a factor of e."""
+_SALIENT = 0.5
+_RIM = 2
+
+
+def hint_cues(features: Tensor, hints: Tensor) -> Tensor:
+    """Describe each patch by the hints. With none, all is zero.
+
+    Args:
+        features: (B, N, blocks, 384), standardised.
+        hints: (B, 2, H, W), for the object and for the background.
+
+    Returns:
+        (B, N, HINT_CUES): for each kind of click, its nearness and likeness; whether there is a click on the object;
+        and the patch's share outside the box.
+    """
+    side = math.isqrt(features.shape[1])
+    boxed = inside(hinted_box(-hints[:, 1:]), (hints.shape[2], hints.shape[3]))
+    marks = F.adaptive_max_pool2d(hints * boxed, side).flatten(2)
+    given = marks.amax(2)
+    # With no click, the nearest is far beyond the frame.
+    distances = (patch_distances(side, marks.device) * (20 / side) + 1000 * (1 - marks[:, :, None])).amin(3).mT
+    nearness = [(distances / -reach).clamp(min=-30).exp() * given[:, None] for reach in _REACHES]
+    spaces = F.normalize(features[:, :, 1::2].float(), dim=-1).transpose(1, 2)
+    likeness = (spaces @ F.normalize(marks[:, None] @ spaces, dim=-1).mT).transpose(1, 2).flatten(2)
+    outside = 1 - F.adaptive_avg_pool2d(boxed, side).flatten(2).mT
+    return 3 * torch.cat([*nearness, likeness, given[:, None, :1].expand_as(outside), outside], dim=-1)
+
+
+def keep_clicked(scores: Tensor, hints: Tensor) -> Tensor:
+    """Where an image has clicks on the object, keep only the regions of its (B, 1, h, w) scores that hold one."""
+    size = 2 * _RIM + 1
+    clicks = F.adaptive_max_pool2d(hints[:, :1], scores.shape[2:])
+    # A click just beside its object still counts.
+    kept = connected_to(scores > _SALIENT, F.max_pool2d(clicks, size, 1, _RIM) > 0)
+    # The soft rim stays, but no part of a neighbour that lies in it.
+    kept = kept | (F.max_pool2d(kept.float(), size, 1, _RIM) > 0) & (scores <= _SALIENT)
+    return scores * (kept | (clicks.amax((2, 3), keepdim=True) == 0))

@@ -1,0 +1,166 @@
+"""The paper's border rankings on three graphs, fused with DINOv2's features by a small head."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchsal.features.colour import stretch_contrast, to_lab
+from torchsal.features.dino import DinoV2Tokens
+from torchsal.features.vit import DINOV2
+from torchsal.methods.base import Stages
+from torchsal.methods.dinov2.head import LAYOUT, Head
+from torchsal.methods.dinov2.hinting import hint_cues, keep_clicked
+from torchsal.methods.dinov2.patches import GRAPHS, describe
+from torchsal.methods.learned import LearnedDetector, LearnedSettings
+from torchsal.methods.prior import find_prior
+from torchsal.ops.graph import as_grid
+from torchsal.ops.refine import diffuse
+from torchsal.ops.resample import crop, enclose, feathered, resize, uncrop, window_around
+
+DIFFUSION_ROUNDS, DIFFUSION_DISTANCES = 4, (1, 2, 4)
+STEEPNESS = 16.0
+WINDOW_FROM = 0.25
+"""The window holds all that has this share of the highest chance."""
+WINDOW_MARGIN = 0.1, 0.04
+"""On each side: a share of the object's extent, and one of the frame."""
+SMALLEST_WINDOW = 0.25
+LOOK_SHARE = 0.5, 0.8
+"""The second look's part in the logits, where its window is the whole frame and where it is a point."""
+FEATHER = 0.05
+"""Over this share of the window, its result fades into the glance's, so that its edge cuts nothing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DinoV2Settings(LearnedSettings):
+    """The options of `dinov2`."""
+
+    working_size: int = 280
+    glance_size: int = 280
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes(DINOV2.patch, "glance_size")
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The sides of the network's inputs."""
+        return (self.glance_size,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FastDinoV2Settings(DinoV2Settings):
+    """The options of `dinov2-fast`."""
+
+    glance_size: int = 210
+
+
+@dataclass(frozen=True, kw_only=True)
+class FineDinoV2Settings(DinoV2Settings):
+    """The options of `dinov2-fine`."""
+
+    working_size: int = 560
+    look_size: int = 280
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes(DINOV2.patch, "look_size")
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The sides of the network's inputs."""
+        return self.glance_size, self.look_size
+
+
+class DinoV2(LearnedDetector):
+    """One pass over the whole photo."""
+
+    settings: DinoV2Settings
+    network: DinoV2Tokens
+    prior: Head
+
+    def __init__(self, settings: DinoV2Settings) -> None:
+        prior, network = find_prior(settings.prior, "dinov2"), DinoV2Tokens(settings.sizes, settings.weights)
+        with torch.device("meta"):
+            head = Head()
+        super().__init__(settings, network, prior, head, LAYOUT)
+
+    def stages(self, images: Tensor, hints: Tensor | None, labels: Tensor | None) -> Stages:
+        """Rank, fuse, refine."""
+        stages = self.find(images, hints)
+        scores = stages["refined"] if hints is None else keep_clicked(stages["refined"], hints)
+        return stages | {"map": resize(scores, (images.shape[2], images.shape[3]))}
+
+    def find(self, images: Tensor, hints: Tensor | None) -> Stages:
+        """Give the steps up to "refined", the scores of every object."""
+        return self.survey(resize(images, (self.settings.glance_size,) * 2), hints)[0]
+
+    def survey(
+        self, images: Tensor, hints: Tensor | None, earlier: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Stages, Tensor]:
+        """Run the network and the head once, and give the steps and the logits.
+
+        Args:
+            images: (B, 3, S, S), of one of the network's sizes.
+            hints: Over the same frame.
+            earlier: Logits over the same frame to mix in, and their share.
+        """
+        patches, ranks = describe(self.network, stretch_contrast(images))
+        features = self.prior.standardise(patches.features)
+        logits = self.prior(features, patches.cues, None if hints is None else hint_cues(features, hints))
+        if earlier is not None:
+            logits = torch.lerp(logits, resize(earlier[0], logits.shape[2:]), earlier[1])
+        chance = logits.sigmoid()
+        stages = {"features": as_grid(patches.features[:, :, -1])}
+        for index, graph in enumerate(GRAPHS):
+            stages[f"{graph}: border ranks"] = as_grid(ranks[:, index])
+            stages[f"{graph}: border prior"] = as_grid(patches.cues[..., 2 * index, None])
+        return stages | {"chance": chance, "refined": refine(chance, patches.pixels)}, logits
+
+    def sharpen(self, scores: Tensor) -> Tensor:
+        """Pass scores through a sigmoid about 0.5, whose ends round to 0 and 255."""
+        return scores.sub_(0.5).mul_(STEEPNESS).sigmoid_()
+
+
+class FineDinoV2(DinoV2):
+    """A glance at the whole photo, and a second look at the object's window."""
+
+    settings: FineDinoV2Settings
+
+    def find(self, images: Tensor, hints: Tensor | None) -> Stages:
+        """Glance, zoom, look, and lay the window's result over the glance's."""
+        frame, size = (images.shape[2], images.shape[3]), (self.settings.look_size,) * 2
+        glance, logits = self.survey(resize(images, (self.settings.glance_size,) * 2), hints)
+        window = choose_window(glance["chance"] if hints is None else keep_clicked(glance["chance"], hints))
+        extent = (window[:, 2:] - window[:, :2]).mean(1)[:, None, None, None]
+        glance_share = 1 - LOOK_SHARE[1] + (LOOK_SHARE[1] - LOOK_SHARE[0]) * extent
+        # Mirrored, the look makes other mistakes than the glance, even where the window is the whole frame.
+        mirrored = torch.stack([window[:, side] for side in (2, 1, 0, 3)], dim=1)
+        zoomed = resize(crop(images, mirrored, frame), size)
+        zoomed_hints = None if hints is None else crop(hints, mirrored, frame, "nearest")
+        look, _ = self.survey(
+            zoomed, zoomed_hints, (crop(logits, mirrored, (logits.shape[2], logits.shape[3])), glance_share)
+        )
+
+        def overlay(name: str, side: tuple[int, int]) -> Tensor:
+            over = uncrop(look[name].flip(-1), window, side)
+            return torch.lerp(resize(glance[name], side), over, feathered(window, side, FEATHER))
+
+        return {
+            **{f"glance: {name}": stage for name, stage in glance.items()},
+            "window": zoomed.flip(-1),
+            "look: chance": look["chance"].flip(-1),
+            "chance": overlay("chance", (size[0] // 2, size[1] // 2)),
+            "refined": overlay("refined", frame),
+        }
+
+
+def refine(chance: Tensor, pixels: Tensor) -> Tensor:
+    """Move the edges of (B, 1, h, w) chances on to those of (B, 3, H, W) RGB."""
+    return diffuse(chance, to_lab(pixels), DIFFUSION_ROUNDS, DIFFUSION_DISTANCES)
+
+
+def choose_window(chance: Tensor) -> Tensor:
+    """Box all that a (B, 1, h, w) glance thinks possible, with a margin, inside the frame."""
+    share = chance / chance.amax((2, 3), keepdim=True).clamp(min=1e-6)
+    return window_around(enclose(((share - WINDOW_FROM) * 10).clamp(0, 1)), *WINDOW_MARGIN, SMALLEST_WINDOW)
