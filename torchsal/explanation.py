@@ -7,20 +7,22 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from torchsal.images import ImageLike, read_photo
-from torchsal.inference import Device, cached_model, choose_device, hide_transparent
+from torchsal.inference.models import cached_model
+from torchsal.inference.photos import finish, prepare
+from torchsal.io.images import ImageLike
 from torchsal.methods import Options
 from torchsal.methods.base import Stages
-from torchsal.pca import pca_lowrank
-from torchsal.ranking import rescale
-from torchsal.resample import resize
+from torchsal.ops.pca import pca_lowrank
+from torchsal.ops.ranking import rescale
+from torchsal.ops.resample import resize
+from torchsal.runtime.devices import Device, choose_device
 
 _COLUMNS = 6
 _LONGEST_SIDE = 1024
 _BORDERS = "top", "bottom", "left", "right"
 
 
-def explain(image: ImageLike, method: str = "dino", device: Device = None, **options: Unpack[Options]) -> Figure:
+def explain(image: ImageLike, method: str | None = None, device: Device = None, **options: Unpack[Options]) -> Figure:
     """Draw how an image's map came about, from the tensors of the forward pass that made it.
 
     The arguments are those of `detect`. Features with many channels show their first three principal components.
@@ -30,18 +32,18 @@ def explain(image: ImageLike, method: str = "dino", device: Device = None, **opt
         ['photo', 'residual', 'result']
     """
     device = choose_device(device)
-    model, photo = cached_model(method, device, options), read_photo(image)
-    photos = photo.tensor()[None]
-    height, width = photos.shape[2:]
-    working = model.shrink(photos)
-    stages = model.trace(working.to(device))
-    result = hide_transparent(model.enlarge(stages.pop("map"), (height, width), photos)[0, 0], photo.alpha)
+    model = cached_model(method, device, options)
+    prepared = prepare(model, image, keep_photo=True)
+    stages = model.trace(prepared.working.to(device))
+    result = finish(model, prepared, stages.pop("map")[0], stages.pop("confidence")[0])
+    assert result.photo is not None
+    height, width = prepared.size
 
     shown = min(height, _LONGEST_SIDE), min(width, _LONGEST_SIDE)
     panels = [
-        ("photo", resize(photos, shown)[0] / 255),
-        *_panels({name: stage.cpu() for name, stage in stages.items()}, working[0] / 255),
-        ("result", resize(result[None, None], shown)[0].cpu()),
+        ("photo", resize(result.photo.pixels[None], shown)[0].cpu() / 255),
+        *_panels({name: stage.cpu() for name, stage in stages.items()}, prepared.working[0].cpu() / 255),
+        ("result", resize(result.saliency[None, None], shown)[0].cpu()),
     ]
     columns, shape = min(len(panels), _COLUMNS), min(max(height / width, 0.4), 2)
     rows = -(-len(panels) // columns)
@@ -57,13 +59,13 @@ def explain(image: ImageLike, method: str = "dino", device: Device = None, **opt
 
 def _panels(stages: Stages, working: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Turn each stage, whether (1, N, K) over superpixels or (1, K, h, w), into (1 or 3, h, w) pictures in [0, 1]."""
-    labels = stages.pop("superpixels", None)
-    if labels is not None:
-        outline = (labels[0] != labels[0].roll(1, 0)) | (labels[0] != labels[0].roll(1, 1))
+    superpixels = stages.pop("superpixels", None)
+    if superpixels is not None:
+        outline = (superpixels[0] != superpixels[0].roll(1, 0)) | (superpixels[0] != superpixels[0].roll(1, 1))
         yield "superpixels", working.masked_fill(outline, 1)
     for name, stage in stages.items():
-        if stage.ndim == 3 and labels is not None:
-            used, places = labels[0].unique(return_inverse=True)
+        if stage.ndim == 3 and superpixels is not None:
+            used, places = superpixels[0].unique(return_inverse=True)
             nodes = stage[:, used].float()
         else:
             nodes = stage.flatten(2).mT.float()
@@ -76,6 +78,6 @@ def _panels(stages: Stages, working: Tensor) -> Iterator[tuple[str, Tensor]]:
         elif nodes.shape[-1] > 3:
             views = {name: rescale(pca_lowrank(nodes, 3))}
         else:
-            views = {name: nodes if name.endswith(("prior", "window")) else rescale(nodes)}
+            views = {name: nodes if name.endswith(("prior", "window", "chance", "refined")) else rescale(nodes)}
         for title, view in views.items():
             yield title, view[0, places, : 3 if view.shape[-1] == 3 else 1].permute(2, 0, 1)

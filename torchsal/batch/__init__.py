@@ -1,1 +1,1 @@
-"""Many files: finding them, streaming them through a model, and keeping their outputs."""
+"""Many photos: finding them, naming and rendering their outputs, and the run that keeps those up to date."""

@@ -1,153 +1,221 @@
 """Write the outputs of many photos, so that a rerun finishes the rest and nothing of the user's is lost."""
 
-import errno
+import dataclasses
 import os
-from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import torchsal
-from torchsal.batch.inputs import Inputs, find_images
-from torchsal.batch.outputs import Job, Kind, name_outputs, save_outputs
-from torchsal.batch.stamps import is_current, read_stamp
-from torchsal.batch.stream import stream
-from torchsal.errors import FileError, reason
-from torchsal.files import check_writable
+from torchsal.batch.destination import Destination
+from torchsal.batch.hint_files import read_hints
+from torchsal.batch.inputs import Finder, Inputs
+from torchsal.batch.members import photos_in
+from torchsal.batch.naming import Job, name_outputs
+from torchsal.batch.roots import remember_roots
+from torchsal.batch.tasks import Saving, SavingFile, SavingMember
+from torchsal.errors import FileError, TorchsalError, require
+from torchsal.inference.hints import Hints
+from torchsal.inference.stream import Task, stream
+from torchsal.io.decoding import reading
+from torchsal.io.shards import is_shard, new_shard, shard_stem
+from torchsal.io.stamps import content_of, state_of
+from torchsal.io.writing import check_writable, clear_partials, is_disk_full
 from torchsal.methods.base import Detector
-from torchsal.parallel import gather, own_share, usable_cores
-from torchsal.progress import Reporter
-from torchsal.resample import to_bytes
-
-_NO_MORE_WRITES = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
+from torchsal.runtime.progress import Reporter
+from torchsal.runtime.threads import Workers
+from torchsal.runtime.torchrun import gather, own_share
 
 
 @dataclass
 class Summary:
-    """How a run went."""
+    """How a run went. Each count is of photos, but a shard that is up to date counts once."""
 
     done: int = 0
     skipped: int = 0
+    replaced: int = 0
+    """Of those done, the ones whose earlier outputs were replaced."""
+    empty: int = 0
+    """Of those done, the ones in which nothing was found."""
     failures: list[dict[str, str]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        notes = [f"{n} {words}" for n, words in ((self.replaced, "replaced"), (self.empty, "with nothing found")) if n]
+        return ", ".join([f"{self.done} done, {self.skipped} up to date, {len(self.failures)} failed", *notes])
 
 
 class Run:
     """One pass over the inputs. Building it finds and names the files, so mistakes show before a model loads.
 
     Args:
-        inputs: Image files, folders, and text files with one path to a line.
-        folder: Where the outputs go.
-        kinds: What to save for each photo.
-        threshold: Where a mask cuts the map.
-        overwrite: Whether files that torchsal did not write may be replaced. Inputs never are.
+        inputs: Image files, shards, folders, and text files with one path to a line.
+        destination: Where the outputs go, and which.
         reporter: Shows progress and failures.
+        hints: A file of hints, or those for the only photo.
     """
 
     def __init__(
-        self, inputs: Inputs, folder: Path, kinds: Sequence[Kind], threshold: float, overwrite: bool, reporter: Reporter
+        self, inputs: Inputs, destination: Destination, reporter: Reporter, hints: Path | Hints | None = None
     ) -> None:
-        self.folder, self.kinds, self.threshold = folder, kinds, threshold
-        self.overwrite, self.reporter = overwrite, reporter
-        self.summary = Summary()
-        self.renamed: list[Job] = []
-        self.unplanned: list[tuple[str, FileError]] = []
+        self.destination, self.reporter, self.summary = destination, reporter, Summary()
+        self.unplanned: list[tuple[str, TorchsalError]] = []
 
-        def defer(path: str, error: FileError) -> None:
+        def defer(path: str, error: TorchsalError) -> None:
             self.unplanned.append((path, error))
 
-        sources = find_images(inputs, folder, defer)
-        self.input_files = {_identity(source.path) for source in sources} - {None}
-        self.jobs = own_share(name_outputs(sources, kinds, self.renamed.append, defer))
-        check_writable(folder)
+        finder = Finder(None if destination.file_name else destination.folder, defer)
+        sources = finder.find(inputs)
+        if isinstance(hints, Hints):
+            is_one = len(sources) == 1 and not is_shard(sources[0].name)
+            require(is_one, "--click and --box are for one photo: give --hints a file for several")
+            self.hints = {sources[0].name: hints}
+        else:
+            self.hints = {} if hints is None else read_hints(hints, sources, defer)
+        destination.protect(source.path for source in sources)
+        jobs = name_outputs(sources, list(destination.endings.values()), defer)
+        self.jobs, self.notices = own_share(jobs), list(self._notices(finder, jobs))
+        check_writable(destination.folder)
 
-    def finish(self, model: Detector, device: torch.device, batch_size: int | None) -> Summary | None:
+    def finish(
+        self, model: Detector, device: torch.device, batch_size: int | None = None, workers: int | None = None
+    ) -> Summary | None:
         """Do all that is not done yet. Under torchrun, only the first process gets a summary: that of all."""
         for path, error in own_share(self.unplanned):
             self.fail(path, error)
-        for job in own_share(self.renamed[:1]):
-            self.reporter.say(
-                f"{len(self.renamed)} photos share a stem with another, so their outputs keep the whole name: "
-                f"{job.source} gives {job.output(self.folder, self.kinds[0])}"
-            )
-        recipe = model.recipe() | {"torchsal": torchsal.__version__}
-        recipes = {
-            kind: recipe | {"output": kind} | ({"threshold": self.threshold} if kind == "mask" else {})
-            for kind in self.kinds
-        }
-        checked = ((job, self.still_wanted(job, recipes)) for job in self.reporter.track(self.jobs, "checking"))
-        self.write([(job, wanted) for job, wanted in checked if wanted], recipes, model, device, batch_size)
+        for notice in own_share(self.notices):
+            self.reporter.say(notice)
+        self.destination.follow(model.recipe())
+        self.tidy()
+        with Workers(workers) as pool:
 
-        parts = gather(self.summary)
-        failures = [failure for part in parts for failure in part.failures]
-        return Summary(sum(p.done for p in parts), sum(p.skipped for p in parts), failures) if parts else None
+            def through(tasks: Iterable[Task], total: int | None) -> Iterator[Any]:
+                return self.reporter.track(stream(model, device, tasks, pool, batch_size), "detecting", total)
 
-    def still_wanted(self, job: Job, recipes: dict[Kind, dict[str, Any]]) -> list[Kind]:
-        """List a photo's outputs that are missing or stale. None are listed if one may not be replaced."""
-        wanted: list[Kind] = []
-        for kind, recipe in recipes.items():
-            output = job.output(self.folder, kind)
-            if os.path.lexists(output):
-                stamp = read_stamp(output)
-                if _identity(output) in self.input_files:
-                    self.fail(job.source, FileError(f"{output} is an input, so it stays: choose another output folder"))
-                    return []
-                if not self.overwrite and (stamp is None or stamp["recipe"].get("output") != kind):
-                    self.fail(job.source, FileError(f"{output} is not a {kind} by torchsal: --overwrite replaces it"))
-                    return []
-                if stamp is not None and is_current(output, stamp, recipe, job.source):
-                    continue
-            wanted.append(kind)
-        self.summary.skipped += not wanted
-        return wanted
+            work = self.outstanding(pool)
+            files = [(job, kinds) for job, kinds in work if kinds != ["shard"]]
+            for task in through((self.file_task(job, kinds) for job, kinds in files), len(files)):
+                self.count(task)
+            for job in (job for job, kinds in work if kinds == ["shard"]):
+                try:
+                    self.write_shard(job, through(self.member_tasks(job), None))
+                except FileError as error:
+                    self.fail(job.source.path, error)
 
-    def write(
-        self,
-        work: list[tuple[Job, list[Kind]]],
-        recipes: dict[Kind, dict[str, Any]],
-        model: Detector,
-        device: torch.device,
-        batch_size: int | None,
-    ) -> None:
-        """Compute maps here while threads encode and write the earlier ones."""
-        threads = min(usable_cores(), 12)
-        pending: deque[tuple[Job, Future[None]]] = deque()
-        maps = stream(model, device, [job.source for job, _ in work], batch_size, self.fail)
-        with ThreadPoolExecutor(threads) as writers:
-            for decoded, saliency in self.reporter.track(maps, "detecting", len(work)):
-                job, kinds = work[decoded.index]
-                pixels = to_bytes(saliency).cpu().numpy()
-                wanted = {kind: recipes[kind] for kind in kinds}
-                pending.append((job, writers.submit(save_outputs, job, self.folder, pixels, decoded.signature, wanted)))
-                while pending and (pending[0][1].done() or len(pending) > 4 * threads):
-                    self.settle(*pending.popleft())
-            while pending:
-                self.settle(*pending.popleft())
+        parts = gather(dataclasses.asdict(self.summary))
+        return (
+            Summary(**{key: sum((part[key] for part in parts[1:]), start) for key, start in parts[0].items()})
+            if parts
+            else None
+        )
 
-    def settle(self, job: Job, write: Future[None]) -> None:
-        """Count a finished write. A full disk ends the run, and any other failure only this photo."""
+    def tidy(self) -> None:
+        """Clear what a killed run left, and look for outputs under the names that they had before."""
+        for folder in {os.path.dirname(job.stem) for job in self.jobs}:
+            clear_partials(self.destination.folder / folder)
+        found: dict[bool, list[tuple[Path, Path]]] = {True: [], False: []}
+        for job in self.jobs if any(self.destination.folder.iterdir()) else ():
+            self.destination.gather(job, lambda former, output, is_moved: found[is_moved].append((former, output)))
+        for is_moved, words in (True, "were moved to their new names"), (False, "by other runs stay under other names"):
+            for former, output in found[is_moved][:1]:
+                self.reporter.say(f"{len(found[is_moved])} earlier outputs {words}: {former} is now {output}")
+        if "objects" in self.destination.endings and self.destination.file_name is None:
+            remember_roots(self.destination.folder, (job.source for job in self.jobs))
+
+    def outstanding(self, pool: Workers) -> list[tuple[Job, list[str]]]:
+        """List the jobs with outputs that are missing or stale, and which those are."""
+
+        def check(jobs: list[Job]) -> list[list[str] | FileError]:
+            return [_caught(self.destination.stale, job, self.said(job)) for job in jobs]
+
+        # Most checks are quicker than handing them to a thread one by one.
+        step = max(min(len(self.jobs) // (4 * pool.count), 64), 1)
+        chunks = pool.map(check, (self.jobs[start : start + step] for start in range(0, len(self.jobs), step)))
+        checked = self.reporter.track((kinds for chunk in chunks for kinds in chunk), "checking", len(self.jobs))
+        work = []
+        for kinds, job in zip(checked, self.jobs, strict=True):
+            if isinstance(kinds, FileError):
+                self.fail(job.source.path, kinds)
+            elif kinds:
+                work.append((job, kinds))
+            else:
+                self.summary.skipped += 1
+        return work
+
+    def said(self, job: Job) -> Any:
+        """Give a photo's hints, or those of a shard's members by name."""
+        if not is_shard(job.source.name):
+            return self.hints.get(job.source.name)
+        prefix = f"{shard_stem(job.source.name)}/"
+        return {name.removeprefix(prefix): hints for name, hints in self.hints.items() if name.startswith(prefix)}
+
+    def file_task(self, job: Job, kinds: list[str]) -> Task:
+        """Describe the work on one file."""
+        path, destination = job.source.path, self.destination
+        return SavingFile(
+            path, path, self.said(job), destination.needs_photo, destination=destination, job=job, kinds=kinds
+        )
+
+    def member_tasks(self, job: Job) -> Iterator[Task]:
+        """Describe the work on each photo of a shard."""
+        hints, shared = self.said(job), {"destination": self.destination, "job": job}
+        for name, stem, image, error in photos_in(job.source.path):
+            path, keep_photo = f"{job.source.path}/{name}", self.destination.needs_photo
+            yield SavingMember(path, image, hints.pop(name, None), keep_photo, error, member=name, stem=stem, **shared)  # type: ignore[arg-type]
+        for name in hints:
+            self.fail(name, FileError(f"the hints name {name}, which {job.source.path} does not hold"))
+
+    def write_shard(self, job: Job, tasks: Iterable[SavingMember]) -> None:
+        """Write one shard's outputs as one shard. Its photos count only once it is whole."""
+        path, output, before = (
+            job.source.path,
+            self.destination.outputs(job)["shard"],
+            dataclasses.replace(self.summary),
+        )
+        with reading(path):
+            state, content = state_of(path), content_of(path)
+        stamp, replaces = self.destination.stamp(job, "shard", self.said(job), content, state), output.exists()
         try:
-            write.result()
-            self.summary.done += 1
-        except FileError as error:
-            if getattr(error.__cause__, "errno", None) in _NO_MORE_WRITES:
-                raise
-            self.fail(job.source, error)
-        except (OSError, ValueError, MemoryError) as error:  # the photo was removed or replaced meanwhile
-            self.fail(job.source, FileError(f"cannot save the outputs of {job.source}: {reason(error)}"))
+            with new_shard(output, stamp, self.destination.guard(job, "shard", content)) as add:
+                for task in tasks:
+                    task.replaces = replaces
+                    self.count(task)
+                    for name, member in task.outputs.items() if task.error is None else ():
+                        add(name, member)
+        except FileError:
+            self.summary = before
+            raise
 
-    def fail(self, path: str, error: FileError) -> None:
-        """Name a failure now, and keep it for the report."""
+    def count(self, task: Saving) -> None:
+        """Count a finished photo."""
+        if task.error is not None:
+            self.fail(task.name, task.error)
+        else:
+            self.summary.done += 1
+            self.summary.replaced += task.replaces
+            self.summary.empty += not task.outcome
+
+    def fail(self, path: str, error: TorchsalError) -> None:
+        """Name a failure now, and keep it for the report. A full disk ends the run."""
+        if is_disk_full(error):
+            raise error
         self.reporter.error(error)
         self.summary.failures.append({"path": path, "error": str(error)})
 
+    def _notices(self, finder: Finder, jobs: list[Job]) -> Iterator[str]:
+        if others := finder.passed_over:
+            suffixes = ", ".join(suffix or "no suffix" for suffix, _ in others.most_common(4))
+            yield f"passed over {others.total()} files that are not images ({suffixes})"
+        if crowded := [job for job in jobs if job.keeps_suffix]:
+            yield (
+                f"{len(crowded)} photos share a stem with another, so their outputs keep the whole name: "
+                f"{crowded[0].source.path} gives {next(iter(self.destination.outputs(crowded[0]).values()))}"
+            )
 
-def _identity(path: str | Path) -> tuple[int, int] | None:
+
+def _caught(call: Any, *arguments: Any) -> Any:
     try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
+        return call(*arguments)
+    except FileError as error:
+        return error

@@ -1,0 +1,98 @@
+"""Split a map into its separate objects."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchsal.inference.hints import Box
+from torchsal.inference.photos import Result
+
+SPECK = 0.04
+"""A region is a speck if it has less than this share of the largest one's area."""
+
+
+@dataclass(frozen=True, eq=False)
+class Object:
+    """One connected region of a map."""
+
+    box: Box
+    """Left, top, right and bottom, in whole pixels, as in a slice."""
+    area: int
+    score: float
+    """The photo's confidence, less for a region that is fainter or smaller than the others."""
+    frame: tuple[int, int]
+    """The photo's height and width."""
+    within_box: NDArray[np.bool_]
+
+    @property
+    def mask(self) -> Tensor:
+        """(H, W) bool. It is drawn when asked for, so that many objects of a large photo take little memory."""
+        left, top, right, bottom = self.box
+        mask = torch.zeros(self.frame, dtype=torch.bool)
+        mask[top:bottom, left:right] = torch.from_numpy(self.within_box)
+        return mask
+
+    @property
+    def segmentation(self) -> dict[str, Any]:
+        """The mask in COCO's run-length code."""
+        from pycocotools.mask import frPyObjects
+
+        (height, width), (left, top, _, bottom) = self.frame, self.box
+        # The code runs down the columns, so those beside the box are one run each side.
+        columns = np.pad(self.within_box.T, ((0, 0), (top, height - bottom))).ravel()
+        changes = np.flatnonzero(np.diff(columns, prepend=False, append=False)) + left * height
+        runs = np.trim_zeros(np.diff(changes, prepend=0, append=height * width), "b")
+        code: Any = frPyObjects({"size": [height, width], "counts": runs.tolist()}, height, width)
+        return {"size": [height, width], "counts": code["counts"].decode()}
+
+    def __repr__(self) -> str:
+        return f"Object(box={self.box}, area={self.area}, score={self.score:.3f})"
+
+
+class Objects(NamedTuple):
+    """What a photo holds."""
+
+    confidence: float
+    """An estimate of the IoU of all its objects together with the truth. It is 0 where there are none."""
+    objects: list[Object]
+
+
+def objects_in(result: Result, threshold: float = 0.5) -> Objects:
+    """List the regions of a map that are over a threshold, best first."""
+    saliency = result.saliency.numpy(force=True)
+    regions = separate(saliency > threshold)
+    largest, objects = max((int(mask.sum()) for _, mask in regions), default=0), []
+    for (rows, columns), mask in regions:
+        area = int(mask.sum())
+        score = result.confidence * float(saliency[rows, columns].mean(where=mask)) * (area / largest) ** 0.5
+        box = columns.start, rows.start, columns.stop, rows.stop
+        objects.append(Object(box, area, score, (saliency.shape[0], saliency.shape[1]), mask))
+    return Objects(result.confidence if objects else 0.0, sorted(objects, key=lambda found: -found.score))
+
+
+def separate(mask: NDArray[np.bool_]) -> list[tuple[tuple[slice, slice], NDArray[np.bool_]]]:
+    """Give the 8-connected regions of a mask, but no specks: each one's rows and columns, and its mask within them."""
+    import scipy.ndimage  # slow to import, and maps do not need it
+
+    if (box := box_of(mask)) is None:
+        return []
+    left, top, right, bottom = box
+    ids, _ = scipy.ndimage.label(mask[top:bottom, left:right], np.ones((3, 3)))
+    places = scipy.ndimage.find_objects(ids)
+    areas = [np.count_nonzero(ids[place] == number) for number, place in enumerate(places, start=1)]
+    least = SPECK * max(areas)
+    return [
+        ((slice(y.start + top, y.stop + top), slice(x.start + left, x.stop + left)), ids[y, x] == number)
+        for number, ((y, x), area) in enumerate(zip(places, areas, strict=True), start=1)
+        if area >= least
+    ]
+
+
+def box_of(mask: NDArray[Any]) -> Box | None:
+    """Box a mask's non-zero values, if it has any."""
+    rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+    return (int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1) if len(rows) else None

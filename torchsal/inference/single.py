@@ -1,0 +1,122 @@
+"""One image in, and its map, objects or cutout out. The model is kept for the next call."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from PIL import Image
+from torch import Tensor
+
+from torchsal.inference.cutouts import MARGIN, Colour, as_colour, cut_out
+from torchsal.inference.hints import Hints
+from torchsal.inference.models import cached_model
+from torchsal.inference.objects import Objects, objects_in
+from torchsal.inference.photos import Result, finish, predict, prepare
+from torchsal.io.images import ImageLike
+from torchsal.methods import Options
+from torchsal.runtime.devices import Device, choose_device
+
+Clicks = Sequence[Sequence[float]] | None
+Sides = Sequence[float] | None
+
+
+def detect(
+    image: ImageLike,
+    method: str | None = None,
+    device: Device = None,
+    *,
+    clicks: Clicks = None,
+    box: Sides = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Find the salient object in one image.
+
+    Args:
+        image: A path, bytes, a file object, a PIL image, an (H, W, C) array or a (C, H, W) tensor.
+        method: As for `load`.
+        device: Where to run. By default, the GPU if there is one.
+        clicks: (x, y) pixels on each wanted object, and (x, y, 0) pixels off them.
+        box: Left, top, right and bottom, in pixels, around the wanted object.
+        options: As for `load`.
+
+    Returns:
+        (H, W) float32 in [0, 1]: on a tensor's own device, and otherwise on the CPU.
+
+    Example:
+        >>> detect("samples/cat.jpg", method="mr").shape
+        torch.Size([300, 451])
+    """
+    saliency = _result(image, method, device, Hints.of(clicks, box), options).saliency
+    return saliency.to(image.device if isinstance(image, Tensor) else "cpu")
+
+
+def find_objects(
+    image: ImageLike,
+    method: str | None = None,
+    device: Device = None,
+    *,
+    clicks: Clicks = None,
+    box: Sides = None,
+    threshold: float = 0.5,
+    **options: Unpack[Options],
+) -> Objects:
+    """Give a photo's confidence, and its objects, best first. The arguments are those of `detect`.
+
+    Example:
+        >>> len(find_objects("samples/coffee.jpg").objects)
+        1
+    """
+    return objects_in(_result(image, method, device, Hints.of(clicks, box), options), threshold)
+
+
+def cutout(
+    image: ImageLike,
+    method: str | None = None,
+    device: Device = None,
+    *,
+    clicks: Clicks = None,
+    box: Sides = None,
+    threshold: float = 0.5,
+    background: Colour | None = None,
+    crop: bool = False,
+    margin: float = MARGIN,
+    **options: Unpack[Options],
+) -> Image.Image:
+    """Remove an image's background.
+
+    Args:
+        image: As for `detect`.
+        method: As for `detect`.
+        device: As for `detect`.
+        clicks: As for `detect`.
+        box: As for `detect`.
+        threshold: Where the object's edge lies in the map.
+        background: A colour to lay the object on: a name, "#rrggbb", or red, green and blue from 0 to 255.
+        crop: Whether to cut the frame down to the object. With no object, it stays whole.
+        margin: What a crop leaves on each side, as a share of the object's extent.
+        options: As for `load`.
+
+    Returns:
+        An RGBA image, or an RGB one with a background.
+
+    Example:
+        >>> cutout("samples/coffee.jpg").mode
+        'RGBA'
+    """
+    colour = as_colour(background)
+    result = _result(image, method, device, Hints.of(clicks, box), options, keep_photo=True)
+    return cut_out(result, threshold, colour, margin if crop else None)
+
+
+def _result(
+    image: ImageLike,
+    method: str | None,
+    device: Device,
+    hints: Hints | None,
+    options: Options,
+    keep_photo: bool = False,
+) -> Result:
+    device = choose_device(device)
+    model = cached_model(method, device, options)
+    prepared = prepare(model, image, hints, keep_photo)
+    scores, confidence = predict(model, device, [prepared])
+    return finish(model, prepared, scores[0], confidence[0])

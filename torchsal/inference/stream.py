@@ -1,0 +1,156 @@
+"""Take many images through a model: threads decode and finish them, while the caller's thread drives the device."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsal.errors import FileError, TorchsalError, UsageError, require
+from torchsal.inference.hints import Hints
+from torchsal.inference.photos import Prepared, Result, finish, predict, prepare
+from torchsal.io.images import bytes_in_memory, count_pixels
+from torchsal.methods.base import Detector
+from torchsal.runtime.devices import fetch_later, is_out_of_memory
+from torchsal.runtime.threads import MOST_BYTES, Workers
+
+_BATCH_SIZES = {"cuda": 64, "cpu": 8}
+# What a photo takes at most while it is decoded, and while its map is made and saved.
+_BYTES_PER_PIXEL = 8
+
+
+@dataclass
+class Task:
+    """An image on its way through `stream`. A subclass says how it is read, and what becomes of its result."""
+
+    name: str
+    image: Any
+    """What `detect` takes. With an error, the task only keeps its place in the order."""
+    hints: Hints | None = None
+    keep_photo: bool = False
+    error: TorchsalError | None = None
+    outcome: Any = None
+    pixels: int = 0
+    prepared: Prepared | None = None
+    predicted: tuple[Tensor, Tensor] | None = None
+
+    def read(self) -> Any:
+        """Give the image to decode. It runs in a worker."""
+        return self.image
+
+    def use(self, result: Result) -> Any:
+        """Give the outcome. It runs in a worker."""
+        return result
+
+
+def stream(
+    model: Detector, device: torch.device, tasks: Iterable[Task], workers: Workers, batch_size: int | None = None
+) -> Iterator[Any]:
+    """Yield each task, in order, once it has its outcome or its error."""
+    require(batch_size is None or batch_size > 0, f"the batch size must be positive, not {batch_size}")
+    driver = Driver(model, device, batch_size or _BATCH_SIZES[device.type])
+
+    def measure(task: Task) -> None:
+        task.pixels = count_pixels(task.image)
+
+    def decode(task: Task) -> None:
+        task.prepared = prepare(model, task.read(), task.hints, task.keep_photo)
+        task.image = None
+
+    def conclude(task: Task) -> None:
+        assert task.prepared is not None and task.predicted is not None
+        task.outcome = task.use(finish(model, task.prepared, *task.predicted))
+        task.prepared = task.predicted = None
+
+    def step(action: Callable[[Task], None], given: Iterable[Task], weigh: Callable[[Task], int]) -> Iterator[Task]:
+        return workers.map(functools.partial(_attempt, action), given, driver.batch_size, weigh)
+
+    # Headers come first, so that what is being decoded can be bounded in bytes.
+    measured = step(measure, tasks, lambda task: bytes_in_memory(task.image))
+    return step(conclude, driver.run(step(decode, measured, _working_bytes)), _working_bytes)
+
+
+class Driver:
+    """Keeps a device busy. It waits once for each batch, and only when the next is already queued."""
+
+    def __init__(self, model: Detector, device: torch.device, batch_size: int) -> None:
+        self.model, self.device, self.batch_size = model, device, batch_size
+
+    def run(self, tasks: Iterable[Task]) -> Iterator[Task]:
+        """Yield prepared tasks with their scores, on the host."""
+        queued: deque[tuple[list[Task], Callable[[], None]]] = deque()
+        for group in self.groups(tasks):
+            queued.append((group, self.launch([task for task in group if task.prepared is not None])))
+            # A CPU has done the work by now.
+            if len(queued) > (self.device.type != "cpu"):
+                yield from _collected(*queued.popleft())
+        while queued:
+            yield from _collected(*queued.popleft())
+
+    def groups(self, tasks: Iterable[Task]) -> Iterator[list[Task]]:
+        """Fill batches. Only photos that must be kept whole, as for cutouts, can close one early."""
+        group: list[Task] = []
+        count = held = 0
+        for task in tasks:
+            group.append(task)
+            if task.prepared is not None:
+                count, held = count + 1, held + task.prepared.whole_bytes
+            if not 0 < count < self.batch_size or held > MOST_BYTES:
+                yield group
+                group, count, held = [], 0, 0
+        if group:
+            yield group
+
+    def launch(self, batch: list[Task]) -> Callable[[], None]:
+        """Queue a batch, and give a function that waits for it. Running out of memory halves the batch size."""
+        parts: list[tuple[list[Task], Callable[[], list[Tensor]]]] = []
+        while part := batch[: self.batch_size]:
+            prepared: Any = [task.prepared for task in part]
+            # Filling a short batch costs less than compiling for its size.
+            prepared += prepared[-1:] * (self.batch_size - len(part)) * self.model.settings.compile
+            try:
+                parts.append((part, fetch_later(predict(self.model, self.device, prepared))))
+                batch = batch[len(part) :]
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(prepared) == 1:
+                    raise TorchsalError(f"{self.device} is out of memory, even for one image at a time") from None
+                self.batch_size = len(prepared) // 2
+
+        def collect() -> None:
+            for tasks, wait in parts:
+                for task, scores, confidence in zip(tasks, *wait(), strict=False):
+                    task.predicted = scores, confidence
+
+        return collect
+
+
+def _collected(group: list[Task], collect: Callable[[], None]) -> list[Task]:
+    collect()
+    return group
+
+
+def _attempt(action: Callable[[Task], None], task: Task) -> Task:
+    """Do a step, unless an earlier one failed. A failure stays with its task, so that the others go on."""
+    try:
+        if task.error is None:
+            action(task)
+        return task
+    except UsageError as error:
+        task.error = UsageError(f"{task.name}: {error}")
+    except TorchsalError as error:
+        task.error = error
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        task.error = FileError(f"{task.name} is too large for the memory that is free")
+    task.image, task.pixels, task.prepared, task.predicted = None, 0, None, None
+    return task
+
+
+def _working_bytes(task: Task) -> int:
+    return task.pixels * _BYTES_PER_PIXEL * (2 if task.keep_photo else 1)
