@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchsal.features.dino import PATCH, WIDTH
-from torchsal.graph import patch_affinity, patch_borders
-from torchsal.methods.dino import ALPHA, Dino, as_grid, choose_window, rank_patches, refine, stretch_contrast
-from torchsal.prior import Head
-from torchsal.progress import Reporter
-from torchsal.ranking import Ranker, border_prior, rescale
-from torchsal.resample import crop, resize, uncrop
+from torchsal.features.colour import stretch_contrast
+from torchsal.features.vit import DINO
+from torchsal.methods.dino.head import WIDTH, Head
+from torchsal.methods.dino.method import DinoPasses, choose_window
+from torchsal.methods.dino.ranking import ALPHA, rank_patches, refine
+from torchsal.ops.graph import as_grid, patch_affinity, patch_borders
+from torchsal.ops.ranking import Ranker, border_prior, rescale
+from torchsal.ops.resample import crop, resize, uncrop
+from torchsal.runtime.progress import Reporter
 
 LABEL_SIZE = 112, 112
 LABEL_CUT = 0.48
@@ -24,24 +26,24 @@ class Examples:
     """Keeps the keys of both passes, so that the network runs only once on each photo.
 
     Args:
-        model: Gives the keys.
-        photos: (B, 3, S, S) uint8 at its working size.
+        network: Gives the keys.
+        photos: (B, 3, S, S) uint8 at the working size.
         labels: (B, 1, *LABEL_SIZE) in [0, 1].
         reporter: Shows progress.
     """
 
-    def __init__(self, model: Dino, photos: Tensor, labels: Tensor, reporter: Reporter) -> None:
-        self.model, self.photos, self.labels, self.reporter = model, photos, labels, reporter
+    def __init__(self, network: DinoPasses, photos: Tensor, labels: Tensor, reporter: Reporter) -> None:
+        self.network, self.photos, self.labels, self.reporter = network, photos, labels, reporter
         self.windows = labels.new_empty((len(photos), 4))
         self.glance_keys, self.look_keys = (
-            labels.new_empty((len(photos), (side // PATCH) ** 2, 2 * WIDTH), dtype=torch.float16)
-            for side in (model.settings.glance_size, model.settings.look_size)
+            labels.new_empty((len(photos), (side // DINO.patch) ** 2, 2 * WIDTH), dtype=torch.float16)
+            for side, _ in (network.glance_size, network.look_size)
         )
 
     def glance(self, label: bool) -> None:
         """Find the whole photos' keys and, if asked, first labels from the network's attention."""
         for part, images in self._batches("glancing"):
-            keys, attention = self.model.glance_keys(images)
+            keys, attention = self.network.glance(images)
             self.glance_keys[part] = keys
             if label:
                 self.labels[part] = resize(refine(rank_from_attention(keys, attention), images), LABEL_SIZE) > 0.5
@@ -57,13 +59,13 @@ class Examples:
                 found = found.clone()
                 found[1::2] = 1
             self.windows[part] = choose_window(found)
-            self.look_keys[part] = self.model.look_keys(self.model.zoom(images, self.windows[part]))
+            self.look_keys[part] = self.network.look(self.network.zoom(images, self.windows[part]))
 
     def relabel(self, head: Head) -> None:
         """Replace the labels by what the look finds with this head."""
         for part, images in self._batches("relabelling"):
             nodes = _rank(self.look_keys[part], head, border_power=0.5)
-            refined = refine(nodes, self.model.zoom(images, self.windows[part]))
+            refined = refine(nodes, self.network.zoom(images, self.windows[part]))
             self.labels[part] = uncrop(refined, self.windows[part], LABEL_SIZE) > LABEL_CUT
 
     def glance_examples(self) -> tuple[Tensor, Tensor]:
@@ -75,7 +77,7 @@ class Examples:
         return _by_patch(self.look_keys, crop(self.labels, self.windows, (72, 72)))
 
     def _batches(self, action: str) -> Iterator[tuple[slice, Tensor]]:
-        step = self.model.cpu_chunk if self.photos.is_cpu else 32
+        step = 4 if self.photos.is_cpu else 32
         for index in self.reporter.track(range(len(self.photos)), action):
             if index % step == 0:
                 yield slice(index, index + step), stretch_contrast(self.photos[index : index + step] / 255)
@@ -89,7 +91,7 @@ def rank_from_attention(keys: Tensor, attention: Tensor) -> Tensor:
     scores = rescale(ranker.average(rescale(attention.sqrt()))) * inside.square()
     ranker = Ranker(weights, 0.97)
     scores = rescale(ranker.average(scores > 0.8 * scores.mean(1, keepdim=True)))
-    return as_grid(rescale(ranker.average(scores > 0.45)))
+    return as_grid(rescale(ranker.average(scores > 0.45))).float()
 
 
 def _rank(keys: Tensor, head: Head, border_power: float) -> Tensor:

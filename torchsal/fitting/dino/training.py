@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchsal.features.dino import WIDTH
-from torchsal.prior import Head
+from torchsal.methods.dino.head import WIDTH, Head
 
 _PATCHES_PER_STEP = 1024
 

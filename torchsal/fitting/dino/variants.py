@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchsal.resample import crop, enclose, resize, to_bytes
+from torchsal.ops.resample import crop, enclose, resize, to_bytes
 
 
 def make_variants(photos: Tensor, labels: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:

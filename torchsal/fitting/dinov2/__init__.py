@@ -1,0 +1,1 @@
+"""Fit the prior of the `dinov2` methods."""

@@ -1,0 +1,147 @@
+"""Train the head on views that are kept on disk."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchsal.features.network import network_dtype
+from torchsal.fitting.dinov2.muon import Muon
+from torchsal.fitting.dinov2.simulation import simulate
+from torchsal.fitting.dinov2.tables import Rows, Table
+from torchsal.fitting.dinov2.views import Store
+from torchsal.io.writing import new_file
+from torchsal.methods.dinov2.head import CELLS, Head
+from torchsal.methods.dinov2.hinting import hint_cues
+from torchsal.ops.resample import crop, resize, resize_nearest
+
+Sample = tuple[Table, int]
+
+HINTED = {"whole": (0.12, 0.3), "small": (0.25, 0.5), "windows": (0.5, 0.7), "touching": (0.75, 0.2)}
+"""For each kind of view, how often it gets hints, and how often those are a box."""
+OTHERS_HINTED = 0.35, 0.2
+DROPPED_CHANNELS = 0.1
+_WARM_UP = 0.05
+_SAVE_EVERY_S = 60
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long and how fast to train."""
+
+    epochs: int
+    batch_size: int = 16
+    matrix_rate: float = 0.01
+    other_rate: float = 0.002
+    weight_decay: float = 0.1
+
+
+def train(head: Head, samples: Sequence[Sample], labels: Table, schedule: Schedule, store: Store, saved: Path) -> None:
+    """Fit a head in place. Its progress is saved now and then, and a later call with that file goes on from it."""
+    device, batches = store.network.device, _batches(samples, schedule)
+    dtype = network_dtype("auto", device)
+    trained = {name: weight for name, weight in head.named_parameters() if name not in ("mean", "deviation")}
+    # Muon suits the square-ish matrices within a network, not those at its narrow ends.
+    inner = {name for name, weight in trained.items() if weight.ndim == 2 and min(weight.shape) >= 64}
+    optimisers = (
+        Muon([weight for name, weight in trained.items() if name in inner], 0, schedule.weight_decay),
+        torch.optim.AdamW(
+            [w for name, w in trained.items() if name not in inner], 0, (0.9, 0.98), weight_decay=schedule.weight_decay
+        ),
+    )
+    start = 0
+    if saved.exists():
+        state = torch.load(saved, device, weights_only=True)
+        start = state["step"]
+        head.load_state_dict(state["head"])
+        for optimiser, own in zip(optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(own)
+
+    def save(step: int) -> None:
+        with new_file(saved, lambda _: None) as file:
+            torch.save(
+                {"step": step, "head": head.state_dict(), "optimisers": [o.state_dict() for o in optimisers]}, file
+            )
+
+    for weight in trained.values():
+        weight.requires_grad_()
+    steps, last_saved = range(start, len(batches)), time.monotonic()
+    loaded = store.workers.map(lambda step: _load(batches[step], labels, Random(step)), steps)
+    for batch, step in zip(store.reporter.track(loaded, "training", len(steps), "steps"), steps, strict=True):
+        batch = {name: values.to(device, non_blocking=True) for name, values in batch.items()}
+        with torch.enable_grad():
+            _loss(head, batch, dtype).backward()
+        torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
+        pace = min((step + 1) / (_WARM_UP * len(batches)), 1 - step / len(batches))
+        for optimiser, rate in zip(optimisers, (schedule.matrix_rate, schedule.other_rate), strict=True):
+            optimiser.param_groups[0]["lr"] = rate * pace
+            optimiser.step()
+            optimiser.zero_grad()
+        if time.monotonic() - last_saved > _SAVE_EVERY_S or step + 1 == len(batches):
+            save(step + 1)
+            last_saved = time.monotonic()
+    head.requires_grad_(False)
+
+
+def standardised(head: Head, rows: Rows, dtype: torch.dtype, kept: Tensor | float = 1.0) -> Tensor:
+    """Give a table's features as the head takes them, in one pass, with each channel scaled by `kept`."""
+    offset, step = head.standardise(rows["offset"]) * kept, rows["step"] / head.deviation * kept
+    return rows["features"].to(dtype).mul_(step.to(dtype)).add_(offset.to(dtype))
+
+
+def _loss(head: Head, batch: Rows, dtype: torch.dtype) -> Tensor:
+    """Cross-entropy, and each picture's soft IoU, by which a small object counts as much as a large one."""
+    features, cues = standardised(head, batch, dtype, batch["kept"]), None
+    if hinted := len(batch["hints"]):
+        cues = F.pad(hint_cues(features[:hinted], batch["hints"]), (0, 0, 0, 0, 0, len(features) - hinted))
+    with torch.autocast(features.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        logits = head(features, batch["cues"].to(dtype), cues)
+    chance, label = logits.sigmoid(), batch["label"]
+    overlap, slack = (chance * label).sum((1, 2, 3)), label[0].numel() / 1000
+    iou = (overlap + slack) / ((chance + label).sum((1, 2, 3)) - overlap + slack)
+    return F.binary_cross_entropy_with_logits(logits, label) + 1 - iou.mean()
+
+
+def _batches(samples: Sequence[Sample], schedule: Schedule) -> list[list[Sample]]:
+    """Shuffle the samples into batches of one size of grid each."""
+    chance, batches = Random(0), []
+    for _ in range(schedule.epochs):
+        by_grid: dict[object, list[Sample]] = {}
+        for sample in chance.sample(samples, len(samples)):
+            by_grid.setdefault(sample[0].dtype["cues"], []).append(sample)
+        size = schedule.batch_size
+        epoch = [alike[start : start + size] for alike in by_grid.values() for start in range(0, len(alike), size)]
+        batches += chance.sample(epoch, len(epoch))
+    return batches
+
+
+def _load(samples: list[Sample], labels: Table, chance: Random) -> Rows:
+    """Read a batch with its labels, and make up hints for some of it. Those samples come first."""
+    hinted, plain = [], []
+    for table, index in samples:
+        row = table.read([index])
+        size = (CELLS * math.isqrt(row["cues"].shape[1]),) * 2
+        if "label" in row:
+            row["label"], ids = resize(row["label"] / 255, size), resize_nearest(row["ids"], size)[0]
+        else:
+            whole, ids = labels.read(row["photo"].tolist())["label"] / 255, None
+            row["label"] = F.avg_pool2d(crop(whole, row["window"], (3 * size[0], 3 * size[1])), 3)
+        share, box_share = HINTED.get(table.kind, OTHERS_HINTED)
+        if chance.random() < share:
+            hints, label = simulate(row["label"][0], ids, chance, box_share)
+            hinted.append(row | {"hints": hints[None], "label": label[None]})
+        else:
+            plain.append(row)
+    batch = {
+        name: torch.cat([row[name] for row in hinted + plain])
+        for name in ("features", "offset", "step", "cues", "label")
+    }
+    draws = torch.rand(batch["step"].shape, generator=torch.Generator().manual_seed(chance.getrandbits(63)))
+    hints = torch.cat([row["hints"] for row in hinted]) if hinted else torch.empty(0)
+    return batch | {"hints": hints, "kept": (draws > DROPPED_CHANNELS) / (1 - DROPPED_CHANNELS)}
