@@ -1,0 +1,1 @@
+"""Score folders of maps, and show the scores as tables and plots."""

@@ -1,0 +1,1 @@
+"""Review the objects that `detect` found, and export them as a data set."""
