@@ -1,19 +1,25 @@
 """Read a saliency data set, and score a model on it."""
 
+import contextlib
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 import torchsal
-from torchsal.files import by_stem, has_image_suffix, is_jpeg_name, walk
-from torchsal.images import read_mask
-from torchsal.inference import choose_device
+from torchsal import read_mask
+from torchsal.io.finding import has_image_suffix, is_jpeg_name, walk
+from torchsal.io.pairing import by_stem
+from torchsal.methods.dinov2 import method as dinov2
+from torchsal.runtime.devices import choose_device
+
+HEADLINE = "max_f", "iou", "mae"
 
 
 def read_dataset(folder, step=1):
-    """List (photo, mask) paths, from `images/` and `masks/` or from JPEG photos beside their masks."""
+    """List (photo, mask) paths, from folders such as `images/` and `masks/`, or from JPEGs beside their masks."""
     folder = Path(folder)
-    images, masks = (folder / "images", folder / "masks") if (folder / "images").is_dir() else (folder, folder)
+    images, masks = (next(filter(Path.is_dir, folder.glob(name)), folder) for name in ("*[iI]mage*", "*[mM]ask*"))
     truths = by_stem(masks)
     names = filter(is_jpeg_name if images == masks else has_image_suffix, walk(images))
     return [(images / name, truths[name.rpartition(".")[0]]) for name in names][::step]
@@ -36,6 +42,31 @@ def on_best_device(method, **options):
     device = choose_device()
     model = torchsal.load(method, **options).to(device)
     return lambda photo, **keywords: model(photo.to(device), **keywords).cpu()
+
+
+@contextlib.contextmanager
+def variants(methods, vgg19=None):
+    """Give each method's `predict` by name. A `dinov2` method runs with both priors, which share equal passes."""
+    device, models, recent, describe = choose_device(), {}, [], dinov2.describe
+    for method in methods:
+        for prior in ("label-free", "supervised") if method.startswith("dinov2") else (None,):
+            weights = vgg19 if method in ("paper", "paper-high") else None
+            model = torchsal.load(method, prior=prior, weights=weights).to(device)
+            models[f"{method}, {prior}" if prior else method] = lambda photo, m=model: m.predict(photo.to(device))
+
+    def shared(network, images):
+        found = next((result for seen, result in recent if torch.equal(seen, images)), None) or describe(
+            network, images
+        )
+        recent[:] = (images, found), *recent[:1]
+        return found
+
+    with mock.patch.object(dinov2, "describe", shared):
+        yield models
+
+
+def iou(found, mask):
+    return float((found & mask).sum() / (found | mask).sum().clamp(min=1))
 
 
 def print_row(*cells, header=False):

@@ -1,51 +1,108 @@
-"""Measure the command over whole folders: its share of the module's throughput, its memory, and a rerun."""
+"""Measure the command over folders and shards: handing photos to a device, against bare Pillow, and memory."""
 
 import argparse
+import io
+import os
+import tarfile
 import tempfile
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
+from PIL import Image
 
 import torchsal
-from benchmarks.timing import SIZES, clock, make_photos, run_python
+from benchmarks.datasets import print_row
+from benchmarks.timing import SIZES, make_photos, race, run_python
+from torchsal.batch.destination import Destination
+from torchsal.batch.rendering import Style
 from torchsal.batch.run import Run
-from torchsal.progress import Reporter
+from torchsal.methods.base import Prediction
+from torchsal.runtime.progress import Reporter
+from torchsal.runtime.threads import usable_cores
+
+CPU = torch.device("cpu")
 
 
-def throughput(folder):
-    """Time the command's own loop and the module in turns, on the same photos."""
-    model, cpu = torchsal.load("dino"), torch.device("cpu")
-    paths = make_photos(folder / "photos", SIZES["400 x 300"], 160)
-    batches = torch.stack([torchsal.read_image(path) for path in paths]).split(8)
-    model(batches[0])
-    module = command = 0
-    for turn in range(2):
-        start = clock()
-        for batch in batches:
-            model(batch)
-        middle = clock()
-        Run(folder / "photos", folder / f"maps{turn}", ["map"], 0.5, False, Reporter(quiet=True)).finish(
-            model, cpu, None
+def run_loop(model, inputs, folder, batch_size=None):
+    """Run the command's own loop, with no start-up."""
+    output = Path(tempfile.mkdtemp(dir=folder))
+    Run([inputs], Destination(output, ["map"], Style(), False), Reporter(quiet=True)).finish(model, CPU, batch_size)
+    return output
+
+
+def handover(folder):
+    """The CPU time of the thread that drives the device, with the default's pass taken out."""
+    model = torchsal.load()
+    side = model.settings.working_size
+    ready = Prediction(torch.zeros(64, 1, side, side), torch.zeros(64))
+    for name, size, count in ("400 x 300", (400, 300), 256), ("1080p", (1920, 1080), 128), ("12 MP", (4000, 3000), 64):
+        make_photos(folder / name, size, count)
+        with mock.patch.object(model, "coarse", lambda *_: ready):
+            run_loop(model, folder / name / "00000.jpg", folder)
+            start = time.thread_time()
+            run_loop(model, folder / name, folder, 64)
+        print_row(f"handing over, {name}", f"{(time.thread_time() - start) * 1000 / count:.2f} ms a photo")
+
+
+def pillow(folder):
+    """`sr` on 1080p JPEGs, against Pillow decoding them and writing the same maps in the same way, on all cores."""
+    model, paths = torchsal.load("sr"), make_photos(folder / "photos", SIZES["1080p"], 96)
+    with tarfile.open(folder / "photos.tar", "w") as shard:
+        shard.add(folder / "photos", "")
+    maps = [Image.open(path).copy() for path in sorted(run_loop(model, folder / "photos", folder).iterdir())]
+
+    def bare(_):
+        output = Path(tempfile.mkdtemp(dir=folder))
+
+        def one(path, saliency):
+            Image.open(io.BytesIO(path.read_bytes())).load()
+            saliency.save(output / f"{path.stem}.png", compress_level=1, compress_type=zlib.Z_RLE)
+
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            list(pool.map(one, paths, maps))
+
+    calls = {name: lambda _, name=name: run_loop(model, folder / name, folder) for name in ("photos", "photos.tar")}
+    times = race(calls | {"bare": bare}, [None] * 3)
+    for name in calls:
+        print_row(
+            f"sr from {name}", f"{times[name] / times['bare']:.2f} x Pillow's {times['bare'] / len(paths):.1f} ms"
         )
-        module, command = module + middle - start, command + clock() - middle
-    print(f"dino: module {320 / module:.1f} images/s, command {320 / command:.1f}: {module / command:.0%}")
 
 
-def scaling(folder, method):
-    for count in 1000, 10_000:
-        make_photos(folder / f"{count}", SIZES["400 x 300"], count)
-        command = "-m", "torchsal", "detect", folder / f"{count}", "-o", folder / f"{count} maps", "--method", method
-        (seconds, peak), (again, _) = run_python(*command), run_python(*command)
-        print(f"{method}, {count} files: {seconds:.1f} s, {peak:.3f} GB; rerun {again:.1f} s")
+def large(folder):
+    """The peak memory on 24 MP photos."""
+    make_photos(folder / "24 MP", SIZES["24 MP"], 24)
+    for kind, workers in ("map", 2), ("map", 16), ("cutout", 16):
+        output = folder / f"{kind} {workers}"
+        _, peak = run_python(
+            "-m", "torchsal", "detect", folder / "24 MP", "-o", output, "--workers", workers, "--save", kind
+        )
+        print_row(f"24 MP, {kind}s, {workers} workers", f"{peak:.2f} GB")
+
+
+def many(folder):
+    """The peak memory over many small files, with the cheapest method, which fills the queues most."""
+    (photo,) = make_photos(folder / "one", (64, 48), 1)
+    for count in 5000, 50_000:
+        (folder / f"{count}").mkdir()
+        for index in range(count):
+            os.link(photo, folder / f"{count}/{index}.jpg")
+        command = "-m", "torchsal", "detect", folder / f"{count}", "-o", folder / f"{count} maps", "--method", "sr"
+        (_, peak), (again, _) = run_python(*command), run_python(*command)
+        print_row(f"{count} files", f"{peak:.3f} GB; a rerun takes {again:.1f} s")
 
 
 def main():
+    sections = {section.__name__: section for section in (handover, pillow, large, many)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--method", default="sr", help="for the 10,000 files; the cheapest fills the queues most")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        throughput(Path(folder))
-        scaling(Path(folder), arguments.method)
+    parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
+    for name in parser.parse_args().sections:
+        with tempfile.TemporaryDirectory() as folder:
+            sections[name](Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,42 +1,38 @@
-"""Time every method through each interface on the best device, with the baselines in the same run."""
+"""Time the methods and features through each interface on the best device, with the baselines in the same run."""
 
 import argparse
-import collections
 import contextlib
 import functools
 import importlib.util
+import io
 import json
-import pkgutil
 import subprocess
 import sys
 import tempfile
+import traceback
+import zlib
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
+import timm
 import torch
 from PIL import Image
-from timm.models.vision_transformer import VisionTransformer
 from torchvision.models.vgg import cfgs, make_layers
 
 import torchsal
 from benchmarks.datasets import print_row, read_dataset
 from benchmarks.timing import SAMPLES, SIZES, clock, make_photos, race, run_python
-from torchsal.images import read_mask
-from torchsal.inference import choose_device
-from torchsal.methods import METHODS
-from torchsal.refine import blur
+from torchsal.io.encoding import encode
+from torchsal.io.stamps import Stamp
+from torchsal.ops.refine import blur
+from torchsal.ops.resample import to_bytes
+from torchsal.runtime.devices import choose_device
+from torchsal.transforms import SaliencyCutMix
 
-SECTIONS = "baselines", "superpixels", "stages", "detect", "module", "command", "start"
-STAGES = {
-    "torchsal.inference": "read_photo",
-    "torchsal.methods.base.Detector": "shrink",
-    "torchsal.features.vgg.VGG": "forward",
-    "torchsal.features.dino.DinoKeys": "forward",
-    "torchsal.methods.paper": "to_lab blur slic edges total lab_histograms log_gabor lbp spectral_residual "
-    "affinity Ranker",
-    "torchsal.methods.dino": "crop rank_patches refine uncrop steepen",
-}
+SECTIONS = "baselines", "module", "command", "features", "bare_files", "others", "superpixels", "start"
+NETWORKS = "dinov2", "dinov2-fast", "dinov2-fine", "dino", "dino-fast", "paper"
+BARE = {"dinov2": "DINOv2-S at 280", "dino": "DINO-S at 320", "paper": "VGG19 to conv4_4"}
+PEER = "U²-Net at 320"
 
 
 class Benchmark:
@@ -46,8 +42,7 @@ class Benchmark:
         self.arguments, self.folder, self.device = arguments, folder, choose_device()
         self.on_gpu, self.methods = self.device.type == "cuda", arguments.methods
         self.labelled = read_dataset(arguments.data)[: arguments.photos] if arguments.data else []
-        sources = [photo for photo, _ in self.labelled] or SAMPLES
-        counts = arguments.photos, 8, 2
+        sources, counts = [photo for photo, _ in self.labelled] or SAMPLES, (arguments.photos, 4, 2)
         self.photos = {
             name: make_photos(folder / name, size, count, sources)
             for (name, size), count in zip(SIZES.items(), counts, strict=True)
@@ -55,54 +50,151 @@ class Benchmark:
         self.small = self.photos["400 x 300"]
 
     def weights(self, method):
-        return (
-            self.arguments.dino
-            if "dino" in method
-            else self.arguments.vgg19
-            if method in ("paper", "paper-high")
-            else None
-        )
+        return getattr(self.arguments, "vgg19" if method in ("paper", "paper-high") else method.split("-")[0], None)
 
-    def detector(self, method, **options):
-        return functools.partial(torchsal.detect, method=method, weights=self.weights(method), **options)
+    def bound(self, function, method, **options):
+        return functools.partial(function, method=method, weights=self.weights(method), **options)
 
-    def bare(self, method, batch=1):
-        """Give the method's network as its library ships it, in bfloat16. Its weights do not affect its time."""
-        if "dino" in method:
-            network, side = VisionTransformer(img_size=320, embed_dim=384, num_heads=6, num_classes=0), 320
-        else:
+    def bare(self, name, precision, batch=1):
+        """Give a network as its library ships it, with no decoding. Its weights do not affect its time."""
+        if name == PEER:
+            from backgroundremover.u2net.u2net import U2NET
+
+            network, side = U2NET(), 320
+        elif name == BARE["paper"]:
             network, side = make_layers(cfgs["E"])[:27], 224
-        form = {"device": self.device, "dtype": torch.bfloat16, "memory_format": torch.channels_last}
+        else:
+            model, side = ("vit_small_patch14_reg4_dinov2", 280) if "v2" in name else ("vit_small_patch16_224", 320)
+            network = timm.create_model(model, img_size=side, num_classes=0)
+        form = {"device": self.device, "dtype": getattr(torch, precision), "memory_format": torch.channels_last}
         network, images = network.eval().to(**form), torch.randn(batch, 3, side, side).to(**form)
         return torch.no_grad()(lambda _: network(images))
 
     def baselines(self):
-        """From file to map on 400 x 300 photos."""
-        for method in filter(self.methods.__contains__, ("dino", "dino-fast", "paper")):
-            yield self.compare(method, self.detector(method), "bare network", self.bare(method), self.small)
-        if "paper" in self.methods:
-            ours = self.detector("paper", precision="bfloat16")
-            yield self.compare("paper in bfloat16", ours, "bare network", self.bare("paper"), self.small)
-        if importlib.util.find_spec("skimage"):
-            from benchmarks import reference
+        """From a 400 x 300 file to its map. Each baseline is timed once, in turn with all that it is compared with."""
+        families = {method: BARE[method.split("-")[0]] for method in self.methods if method in NETWORKS}
+        names = [*dict.fromkeys(families.values()), *[PEER] * bool(importlib.util.find_spec("backgroundremover"))]
+        for precision in self.arguments.precisions:
+            calls = {name: self.bare(name, precision) for name in names}
+            # The cache of `detect` holds four models, so the others would be loaded at every turn.
+            for method in families:
+                model = torchsal.load(method, weights=self.weights(method), precision=precision).to(self.device)
+                calls[method] = lambda path, model=model: model(torchsal.read_image(path)[None].to(self.device)).cpu()
+            times = race(calls, self.small)
+            for name, ms in times.items():
+                ratios = {"x bare": ms / times[families.get(name, name)], "U²-Net / it": times.get(PEER, np.nan) / ms}
+                yield {"precision": precision, "method": name, "ms": ms} | ratios
 
-            if self.arguments.vgg19:
-                plain = functools.partial(reference.detect, vgg=reference.load_vgg(self.arguments.vgg19))
-                yield self.compare("paper", self.detector("paper"), "reference", plain, self.small[:8], in_turns=False)
-            yield self.compare("mr", self.detector("mr"), "reference", reference.detect, self.small, in_turns=False)
+    def module(self):
+        """The module, on batches of the working size that are already on the device."""
+        batches = (1, 8, 64, 256) if self.on_gpu else (1, 8)
+        for method, compiled in [(m, False) for m in self.methods] + [(m, True) for m in self.arguments.compile]:
+            model = torchsal.load(method, weights=self.weights(method), compile=compiled).to(self.device)
+            images = torch.cat([model.shrink(torchsal.read_image(path)[None]) for path in self.small[:8]])
+            inputs = {size: images.repeat(size, 1, 1, 1)[:size].to(self.device) for size in batches}
+            inputs = {size: batch for size, batch in inputs.items() if size in (1, 64) or not compiled}
+            start = clock()
+            for batch in inputs.values() if self.on_gpu else [inputs[1]]:
+                # A CUDA graph is recorded on the second call, and replayed from the third.
+                for _ in range(3 if self.on_gpu else 1):
+                    model(batch)
+            row = {"method": method + " compiled" * compiled, "warm-up s": clock() - start}
+            # Every size does the same number of images, so that none gains from a shorter, luckier run.
+            for size in batches:
+                row[f"batch {size}"] = _time_in_batches(model, inputs[size], max(batches)) if size in inputs else None
+            if self.on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+                model(inputs[64])
+                row["GB at 64"] = torch.cuda.max_memory_allocated() / 1e9
+            yield row
+
+    def command(self):
+        """The command, folder to folder, after the time that it takes over one photo of 400 x 300."""
+        counts, method = (3000, 200, 16) if self.on_gpu else (48, 16, 4), self.methods[0]
+        weights = ["--weights", self.weights(method)] if self.weights(method) else []
+        folders = {"start-up s": make_photos(self.folder / "one", SIZES["400 x 300"], 1)}
+        for (name, size), count in zip(SIZES.items(), counts, strict=True):
+            folders[name] = make_photos(self.folder / f"many {name}", size, count, self.photos[name])
+        for kind in self.arguments.kinds:
+            row, start_up = {"--save": kind}, None
+            for name, paths in folders.items():
+                command = (
+                    "detect",
+                    paths[0].parent,
+                    "-o",
+                    self.folder / f"out {name}",
+                    "--save",
+                    kind,
+                    "--method",
+                    method,
+                )
+                seconds, _ = run_python("-m", "torchsal", *command, *weights)
+                row[name] = seconds if start_up is None else (seconds - start_up) * 1000 / len(paths)
+                start_up = start_up or seconds
+            yield row
+
+    def features(self):
+        """The functions, from a file or from its photo and map."""
+        method, rows = self.methods[0], {}
+        detect, cutmix = self.bound(torchsal.detect, method), SaliencyCutMix(num_classes=2)
+        for name, (width, height) in SIZES.items():
+            photo = torchsal.read_image(self.photos[name][0]).to(self.device)
+            saliency = detect(photo)
+            calls = {
+                "detect": detect,
+                "with a click": functools.partial(detect, clicks=[(width // 2, height // 2)]),
+                "with a box": functools.partial(detect, box=(width // 4, height // 4, 3 * width // 4, 3 * height // 4)),
+                "find_objects": self.bound(torchsal.find_objects, method),
+                "cutout": self.bound(torchsal.cutout, method),
+                "smart_crop to 224": lambda _, given=(photo, saliency): torchsal.smart_crop(*given, 224),
+                "crop_around_object to 224": lambda _, given=(photo, saliency): torchsal.crop_around_object(
+                    *given, 224
+                ),
+                "SaliencyCutMix": lambda _, p=photo[None], m=saliency[None]: cutmix(p, p.new_zeros(1).long(), m),
+            }
+            for feature, ms in race(calls, self.photos[name][:4]).items():
+                rows.setdefault(feature, {"function": feature})[name] = ms
+        yield from rows.values()
+
+    def bare_files(self):
+        """From a 24 MP file to a PNG, against bare Pillow and the bare network for the same pixels."""
+        method, paths = self.methods[0], self.photos["24 MP"]
+        precision = torchsal.load(method, weights=self.weights(method)).precision.split()[0]
+        network = self.bare(BARE[method.split("-")[0]], precision)
+        for kind, picture in {
+            "map": lambda path: Image.fromarray(to_bytes(self.bound(torchsal.detect, method)(path)).numpy()),
+            "cutout": self.bound(torchsal.cutout, method),
+        }.items():
+            pictures = {path: picture(path) for path in paths}
+
+            def bare(path, pictures=pictures):
+                Image.open(path).load()
+                network(None)
+                pictures[path].save(io.BytesIO(), "PNG", compress_level=1, compress_type=zlib.Z_RLE)
+
+            times = race(
+                {"ms": lambda path, draw=picture: encode(draw(path), "png", Stamp("map")), "bare ms": bare}, paths
+            )
+            yield {"output": kind} | times | {"ratio": times["ms"] / times["bare ms"]}
+
+    def others(self):
+        """The methods that have a plain version or a peer, from a 400 x 300 file to its map."""
+        from benchmarks import reference
+
+        baselines = {"mr": reference.detect}
+        if self.arguments.vgg19:
+            baselines["paper"] = functools.partial(reference.detect, vgg=reference.load_vgg(self.arguments.vgg19))
         with contextlib.suppress(ImportError):
             import cv2
             from cv2.saliency import StaticSaliencySpectralResidual
 
-            opencv = StaticSaliencySpectralResidual.create().computeSaliency
-            yield self.compare("sr", self.detector("sr"), "OpenCV", lambda path: opencv(cv2.imread(path)), self.small)
-
-    def compare(self, name, ours, baseline, theirs, inputs, in_turns=True):
-        # SciPy's threads spin after each call, which would slow whatever took the next turn.
-        calls = {"ours": ours, "theirs": theirs}
-        times = race(calls, inputs) if in_turns else {k: race({k: call}, inputs)[k] for k, call in calls.items()}
-        ours, theirs = times.values()
-        return {"method": name, "ms": ours, "baseline": baseline, "its ms": theirs, "ratio": ours / theirs}
+            baselines["sr"] = lambda path: StaticSaliencySpectralResidual.create().computeSaliency(cv2.imread(path))
+        for method, theirs in baselines.items():
+            # Not in turns: SciPy's threads spin after each call, which would slow whatever came next.
+            ours, theirs = (
+                race({"": call}, self.small[:4])[""] for call in (self.bound(torchsal.detect, method), theirs)
+            )
+            yield {"method": method, "ms": ours, "baseline's ms": theirs, "times as fast": theirs / ours}
 
     def superpixels(self):
         """From 224 x 224 RGB to 196 superpixels. Recall is the share of mask edges within 2 pixels of a boundary."""
@@ -124,100 +216,26 @@ class Benchmark:
             return np.array(image.resize((224, 224)))
 
         images = [shrink(Image.open(path)) for path in self.small]
-        edges = [_boundaries(shrink(Image.fromarray(read_mask(mask)))) for _, mask in self.labelled]
+        edges = [_boundaries(shrink(Image.fromarray(torchsal.read_mask(mask)))) for _, mask in self.labelled]
         for name, call in calls.items():
             near = [torch.max_pool2d(_boundaries(call(image)).float(), 5, 1, 2) for image in images[: len(edges)]]
             recall = np.mean([n[edge].mean() for n, edge in zip(near, edges, strict=True)]) if edges else None
             yield {"SLIC": name, "ms": race({name: call}, images)[name], "boundary recall": recall}
-
-    def stages(self):
-        """Where `detect` spends its time on 400 x 300 photos."""
-        spent = collections.Counter()
-
-        def timed(name, function):
-            def call(*arguments, **keywords):
-                start = clock()
-                result = function(*arguments, **keywords)
-                spent[name] += (clock() - start) * 1000 / len(self.small)
-                return result
-
-            return call
-
-        for method in filter(self.methods.__contains__, ("dino", "paper")):
-            self.detector(method)(self.small[0])
-            spent.clear()
-            with contextlib.ExitStack() as patches:
-                for owner, names in STAGES.items():
-                    for name in names.split():
-                        function = getattr(pkgutil.resolve_name(owner), name)
-                        label = "network" if name == "forward" else name
-                        patches.enter_context(mock.patch(f"{owner}.{name}", timed(label, function)))
-                for path in self.small:
-                    timed("all", self.detector(method))(path)
-            yield {"method": method, "ms": ", ".join(f"{name} {ms:.1f}" for name, ms in spent.most_common())}
-
-    def detect(self):
-        """`torchsal.detect`, from file to map."""
-        for method in self.methods:
-            call = {"": self.detector(method)}
-            yield {"method": method} | {size: race(call, paths[:12])[""] for size, paths in self.photos.items()}
-
-    def module(self):
-        """The module, on batches of the working size that are already on the device."""
-        batches = (1, 8, 64, 256) if self.on_gpu else (1, 8, 64)
-        for method, compiled in [(m, False) for m in self.methods] + [(m, True) for m in self.arguments.compile]:
-            model = torchsal.load(method, weights=self.weights(method), compile=compiled).to(self.device)
-            images = torch.cat([model.shrink(torchsal.read_image(path)[None]) for path in self.small[:8]])
-            inputs = {size: images.repeat(32, 1, 1, 1)[:size].to(self.device) for size in batches}
-            start, peak = clock(), None
-            for size in batches if self.on_gpu else batches[:2]:
-                # A CUDA graph is recorded on the second call, and replayed from the third.
-                for _ in range(3 if self.on_gpu else 1):
-                    model(inputs[size])
-            warm_up = clock() - start
-            # Every size does the same number of images, so that none gains from a shorter, luckier run.
-            turn = max(batches)
-            times = {size: _time_in_batches(model, inputs[size], turn) for size in batches}
-            if self.on_gpu:
-                torch.cuda.reset_peak_memory_stats()
-                model(inputs[64])
-                peak = torch.cuda.max_memory_allocated() / 1e9
-            row = {"method": method + " compiled" * compiled} | {f"batch {n}": ms / turn for n, ms in times.items()}
-            bare = race({"": self.bare(method, turn)}, [None] * 3)[""] / turn if self.on_gpu and model.network else None
-            yield row | {"warm-up s": warm_up} | ({"bare network": bare, "GB at 64": peak} if self.on_gpu else {})
-
-    def command(self):
-        """The command, JPEG folder to PNG folder, after the time that it takes over one photo of 400 x 300."""
-        counts = (3000, 200, 16) if self.on_gpu else (120, 24, 3)
-        for (name, size), count in zip(SIZES.items(), counts, strict=True):
-            make_photos(self.folder / f"many {name}", size, count, self.photos[name])
-        for method in self.arguments.command_methods or self.methods:
-            row, start_up = {"method": method}, self.run_command(method, self.small[0])[0]
-            for name, count in zip(SIZES, counts, strict=True):
-                seconds, peak = self.run_command(method, self.folder / f"many {name}")
-                row |= {name: (seconds - start_up) * 1000 / count, f"GB, {name}": peak}
-            yield row
-
-    def run_command(self, method, photos):
-        weights = ["--weights", self.weights(method)] if self.weights(method) else []
-        output = tempfile.mkdtemp(dir=self.folder)
-        return run_python("-m", "torchsal", "detect", photos, "-o", output, "--method", method, *weights)
 
     def start(self):
         """Whole processes."""
         calls = {
             "--help": lambda _: subprocess.run([sys.executable, "-m", "torchsal", "--help"], capture_output=True),
             "import torch, timm": lambda _: run_python("-c", "import torch, timm"),
-            f"one photo, {self.methods[0]}": lambda _: self.run_command(self.methods[0], self.small[0]),
         }
-        yield race(calls, [None] * 3)
+        yield race(calls, [None] * 2)
 
 
 def _time_in_batches(model, batch, total):
     start = clock()
     for _ in range(total // len(batch)):
         model(batch)
-    return (clock() - start) * 1000
+    return (clock() - start) * 1000 / total
 
 
 def _boundaries(labels):
@@ -228,12 +246,13 @@ def _boundaries(labels):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a data set's folder; by default the sample photos")
-    parser.add_argument("--photos", type=int, default=40)
-    parser.add_argument("--dino", help="DINO's weights; by default from the hub")
-    parser.add_argument("--vgg19", help="VGG19's weights; by default from the hub, and then with no reference")
-    parser.add_argument("--methods", nargs="+", default=list(METHODS))
-    parser.add_argument("--command-methods", nargs="+", help="fewer methods for the slow section on the command")
-    parser.add_argument("--compile", nargs="*", default=["dino", "paper"], help="the methods to time compiled too")
+    parser.add_argument("--photos", type=int, default=12)
+    for network in "dinov2", "dino", "vgg19":
+        parser.add_argument(f"--{network}", help="its weights; by default from the hub")
+    parser.add_argument("--methods", nargs="+", default=[*NETWORKS, "mr"], help="the first also times the features")
+    parser.add_argument("--precisions", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--kinds", nargs="+", default=["map", "cutout", "objects"], help="what the command saves")
+    parser.add_argument("--compile", nargs="*", default=[], help="the methods to time compiled too")
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args(argv)
@@ -241,19 +260,25 @@ def main(argv=None):
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(arguments, Path(folder))
         hardware = torch.cuda.get_device_name() if benchmark.on_gpu else f"CPU, {torch.get_num_threads()} threads"
-        results = {"hardware": hardware, "torch": torch.__version__}
+        results = {"hardware": hardware, "torch": torch.__version__, "failed": []}
         print(f"{hardware}, torch {torch.__version__}")
         for name in arguments.sections:
             print(f"\n{getattr(benchmark, name).__doc__}\n")
-            for row in getattr(benchmark, name)():
-                if name not in results:
-                    print_row(*row, header=True)
-                results.setdefault(name, []).append(row)
-                print_row(*(f"{cell:.4g}" if isinstance(cell, float | np.floating) else cell for cell in row.values()))
-                if arguments.json:
-                    arguments.json.write_text(json.dumps(results, indent=1, default=float))
+            try:
+                for row in getattr(benchmark, name)():
+                    if name not in results:
+                        print_row(*row, header=True)
+                    results.setdefault(name, []).append(row)
+                    print_row(
+                        *(f"{cell:.4g}" if isinstance(cell, float | np.floating) else cell for cell in row.values())
+                    )
+            except Exception:  # one section's failure must not hide the others' results
+                traceback.print_exc()
+                results["failed"].append(name)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(results, indent=1, default=float))
     return results
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(bool(main()["failed"]))

@@ -36,7 +36,7 @@ PUBLISHED = {
         "ft": (0.4598, 0.2642, 0.3927, 0.7999),
     },
 }
-METHODS = "paper", "paper-high", "paper-low", "mfmr", "mr", "sr", "ft", "dino", "dino-fast"
+METHODS = "paper", "paper-high", "paper-low", "mfmr", "mr", "sr", "ft"
 ABLATIONS = [
     {"pca": "none"},
     {"pca": "lowrank"},

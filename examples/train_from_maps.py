@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchsal
-from torchsal.images import read_mask
+from torchsal import read_mask
 
 SIZE, BATCH = 64, 32
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

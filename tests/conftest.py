@@ -9,8 +9,9 @@ from safetensors.torch import save_file
 from torchvision.models.vgg import cfgs, make_layers
 
 import torchsal
-from tests.helpers import SAMPLES, call_main
+from tests.helpers import MR, SAMPLES, call_main
 from torchsal.methods import METHODS
+from torchsal.runtime.private import cpu_has_bfloat16
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -47,7 +48,8 @@ def options(vgg_file):
     def for_method(method):
         if method in ("paper", "paper-high"):
             return {"weights": vgg_file}
-        return {"weights": os.environ.get("TORCHSAL_DINO")} if method.startswith("dino") else {}
+        network = method.partition("-")[0]
+        return {"weights": os.environ.get(f"TORCHSAL_{network.upper()}") or None} if "dino" in network else {}
 
     return for_method
 
@@ -58,11 +60,12 @@ def load(options):
     models = {}
 
     def fresh(method, **more):
-        if more:
+        if set(more) - {"precision", "prior"}:
             return torchsal.load(method, **options(method), **more)
-        if method not in models:
-            models[method] = torchsal.load(method, **options(method))
-        return copy.deepcopy(models[method])
+        key = method, *more.items()
+        if key not in models:
+            models[key] = torchsal.load(method, **options(method), **more)
+        return copy.deepcopy(models[key])
 
     return fresh
 
@@ -75,6 +78,28 @@ def method(request):
 @pytest.fixture
 def model(load, method):
     return load(method)
+
+
+@pytest.fixture(params=["float32", "bfloat16"])
+def precise(request, load, method):
+    """The method in each precision that this machine can run it in."""
+    if request.param == "bfloat16" and not (
+        cpu_has_bfloat16() and method.startswith(("dino", "paper")) and method != "paper-low"
+    ):
+        pytest.skip("bfloat16 does not apply here")
+    return load(method, precision=request.param)
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def detect(run, in_empty_folder):
+    """Run the command from in/ to out/, with a method that needs no network."""
+    return lambda *more: run("detect", "in", "-o", "out", *MR, *more)
 
 
 @pytest.fixture(scope="session")

@@ -26,11 +26,11 @@ if __name__ == "__main__":
         prior = torchsal.load(method, weights=sys.argv[1] if method in ("paper", "paper-high") else None)
         model = nn.parallel.DistributedDataParallel(Learner(prior))
         # The processes' priors now differ, so any broadcast of them would show.
-        for tensor in prior.state_dict().values():
+        for tensor in prior.held().state_dict().values():
             tensor.mul_(1 + dist.get_rank() / 8)
-        before = copy.deepcopy(prior.state_dict())
+        before = copy.deepcopy(prior.held().state_dict())
         for _ in range(3):
             model(torch.rand(1, 3, 32, 32)).backward()
-        torch.testing.assert_close(prior.state_dict(), before, rtol=0, atol=0)
+        torch.testing.assert_close(prior.held().state_dict(), before, rtol=0, atol=0)
         print("trained", method)
     dist.destroy_process_group()

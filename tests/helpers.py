@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.ndimage
 import torch
 from PIL import Image
 
@@ -12,7 +13,9 @@ from torchsal.cli import main
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "samples"
 SAME = 0.01
-"""Two maps are the same when their mean absolute difference is under this."""
+"""Two maps are the same when their mean absolute difference is under this, and they show the same objects."""
+MR = "--method", "mr"
+RED, BLUE, YELLOW = (220, 40, 40), (40, 60, 230), (240, 200, 30)
 
 
 def call_main(arguments, monkeypatch, capsys):
@@ -36,6 +39,17 @@ def one_line(result, status):
 def difference(first, second):
     assert first.shape == second.shape
     return float((first.detach().float().cpu() - second.detach().float().cpu()).abs().mean())
+
+
+def same(first, second, within=SAME):
+    """A mean over the frame would miss a small object, so each clear region of one map must be in the other too."""
+    planes = [maps.detach().float().cpu().reshape(-1, *maps.shape[-2:]).numpy() for maps in (first, second)]
+    for one, other in [*zip(*planes, strict=True), *zip(*planes[::-1], strict=True)]:
+        ids, count = scipy.ndimage.label(one > 0.75)
+        for region in (ids == number for number in range(1, count + 1)):
+            if region.sum() >= 0.001 * region.size and (other[region] > 0.5).mean() < 0.8:
+                return False
+    return difference(first, second) < within
 
 
 def iou(saliency, mask):
@@ -66,6 +80,17 @@ def save_scene(path, seed=0, size=(60, 80), **keywords):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(image.permute(1, 2, 0).numpy()).save(path, **keywords)
     return mask
+
+
+def make_photos(count, folder="in"):
+    """Save numbered scenes, and list the names of their maps."""
+    for index in range(count):
+        save_scene(Path(folder, f"{index:03}.jpg"), index)
+    return [f"{index:03}.png" for index in range(count)]
+
+
+def as_pil(image):
+    return Image.fromarray(image.permute(1, 2, 0).numpy())
 
 
 def files_in(folder):

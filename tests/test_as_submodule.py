@@ -24,10 +24,15 @@ def batch(photos):
 
 def test_it_stays_frozen(model, batch):
     before, head = model(batch), nn.Conv2d(3, 1, 1)
-    parent = nn.ModuleDict({"head": head, "prior": model}).train()
+    parent = nn.ModuleDict({"head": head, "prior": model}).train().requires_grad_(True).to_empty(device="cpu")
+    for layer in parent.modules():
+        for parameter in layer.parameters(recurse=False):
+            nn.init.normal_(parameter)
+    assert list(parent.state_dict()) == ["head.weight", "head.bias"] and list(parent.modules()) == [parent, head, model]
+    parent.load_state_dict(nn.ModuleDict({"head": head}).state_dict(), strict=True)
     parent.apply(lambda layer: nn.init.zeros_(layer.weight) if isinstance(layer, nn.Conv2d | nn.Linear) else None)
     assert head.training and not any(module.training for module in model.modules())
-    assert not any(parameter.requires_grad for parameter in model.parameters()) and not list(model.buffers())
+    assert not any(parameter.requires_grad for parameter in model.held().parameters()) and not list(model.buffers())
     optimiser = torch.optim.AdamW(parent.parameters(), lr=1)
     saliency = model(batch.requires_grad_())
     assert not saliency.requires_grad and not saliency.is_inference()
@@ -72,13 +77,14 @@ def test_an_empty_batch_gives_an_empty_result(model, size):
 
 
 def test_it_survives_copies(model, batch):
-    expected, state = model(batch), copy.deepcopy(model.state_dict())
+    expected, layers = model(batch), model.held()
+    state = copy.deepcopy(layers.state_dict())
     assert torch.equal(pickle.loads(pickle.dumps(model))(batch), expected)
     assert torch.equal(copy.deepcopy(model)(batch), expected)
     if state:
-        model.load_state_dict({name: torch.zeros_like(tensor) for name, tensor in state.items()})
+        layers.load_state_dict({name: torch.zeros_like(tensor) for name, tensor in state.items()})
         assert not torch.equal(model(batch), expected)
-    model.load_state_dict(state)
+    layers.load_state_dict(state)
     assert torch.equal(model(batch), expected)
 
 
@@ -99,3 +105,9 @@ def test_distributed_data_parallel(vgg_file):
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("trained") == 2 * len(METHODS)
+
+
+@pytest.mark.parametrize("method", ["dinov2-fast", "paper-low"])
+def test_it_follows_its_parent_to_another_device(model):
+    nn.Sequential(model).to("meta", torch.float16)
+    assert {(p.device.type, p.dtype == torch.float16) for p in model.held().parameters()} == {("meta", False)}

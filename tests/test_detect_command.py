@@ -5,35 +5,23 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image, ImageCms
+from PIL.JpegImagePlugin import JpegImageFile
 
 import torchsal
-from tests.helpers import SAMPLES, difference, files_in, iou, one_line, python, read_png, save_scene
+from tests.helpers import MR, SAMPLES, difference, files_in, iou, make_photos, one_line, python, read_png, save_scene
+from torchsal.io.writing import new_file
 from torchsal.methods.base import Detector
 
-MR = "--method", "mr"
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def detect(run):
-    return lambda *more: run("detect", "in", "-o", "out", *MR, *more)
-
-
-def make_photos(count):
-    for index in range(count):
-        save_scene(Path(f"in/{index:03}.jpg"), index)
-    return [f"{index:03}.png" for index in range(count)]
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
 def test_folders_are_mirrored_and_other_files_passed_over(detect):
@@ -49,7 +37,14 @@ def test_folders_are_mirrored_and_other_files_passed_over(detect):
         assert iou(read_png(f"out/{name}") / 255, mask) > 0.85
 
 
-@pytest.mark.parametrize("text", ["in/000.jpg\nin/x/b.jpg\n", '\ufeff# photos\r\n\r\n"in/000.jpg"  \r\nin/x/b.jpg'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "in/000.jpg\nin/x/b.jpg\n",
+        "in\\000.jpg\r\n.\\in\\x\\b.jpg",
+        '\ufeff# photos\r\n\r\n"in/000.jpg"  \r\nin/x/b.jpg',
+    ],
+)
 def test_a_text_file_lists_paths(run, text):
     make_photos(2)
     save_scene(Path("in/x/b.jpg"))
@@ -156,35 +151,44 @@ def test_photos_never_share_an_output(detect, run):
 
 def test_all_kinds_of_output(detect):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    save_scene(Path("in/a.png"), icc_profile=profile)
+    disc = save_scene(Path("in/a.png"), icc_profile=profile)
     assert detect("--save", "map,mask", "--save", "overlay", "--save", "cutout", "--threshold", "0.2").returncode == 0
     photo, saliency, cutout = read_png("in/a.png"), read_png("out/a.png"), read_png("out/a.cutout.png")
     assert torch.equal(read_png("out/a.mask.png") == 255, saliency > 51)
-    assert torch.equal(cutout[..., :3], photo) and torch.equal(cutout[..., 3], saliency)
+    opaque = cutout[..., 3] == 255
+    assert torch.equal(cutout[opaque][:, :3], photo[opaque]) and iou(cutout[..., 3] / 255, disc) > 0.95
     assert Image.open("out/a.cutout.png").info["icc_profile"] == profile
     tinted = (read_png("out/a.overlay.png") != photo).any(-1)
     assert tinted[saliency > 128].all() and not tinted[saliency == 0].any()
 
 
 def test_a_full_disk_stops_the_run(detect, monkeypatch):
-    def fill(path, content):
-        path.touch()
+    def fill(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     make_photos(20)
-    monkeypatch.setattr(Path, "write_bytes", fill)
+    monkeypatch.setattr(os, "link", fill)
+    monkeypatch.setattr(Path, "replace", fill)
     result = detect()
     assert result.returncode == 1 and result.stderr.count("No space left") == 1 and not files_in(Path("out"))
 
 
-def test_running_out_of_memory_halves_the_batch(monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes."),
+    ],
+)
+def test_running_out_of_memory_halves_the_batch(monkeypatch, error):
     sizes, coarse = [], Detector.coarse
 
-    def cramped(model, working):
+    def cramped(model, working, hints):
         sizes.append(len(working))
         if len(working) > 2:
-            raise torch.OutOfMemoryError
-        return coarse(model, working)
+            raise error
+        return coarse(model, working, hints)
 
     make_photos(12)
     monkeypatch.setattr(Detector, "coarse", cramped)
@@ -217,22 +221,26 @@ def test_the_same_command_finishes_an_interrupted_run(detect, stop):
     ) as process:
         while process.poll() is None and not Path("out/010.png").exists():
             time.sleep(0.005)
-        os.killpg(process.pid, stop)
+        assert not psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(stop)
         assert "Traceback" not in process.stderr.read()
     assert len(files_in(Path("out"))) < 200
     assert detect().returncode == 0 and files_in(Path("out")) == expected
     assert all(np.asarray(Image.open(f"out/{name}")).shape == (60, 80) for name in expected)
 
 
-def test_a_partial_file_left_by_a_kill_is_cleared(detect):
+def test_a_partial_file_left_by_a_kill_is_cleared_and_a_live_one_is_not(detect):
     make_photos(1)
     python(
         "-c",
-        "import os, pathlib, torchsal.files as f\n"
-        "with f.atomic_path(pathlib.Path('out/000.png')) as p: p.touch(); os._exit(1)",
+        "import os, pathlib, torchsal.io.writing as w\n"
+        "with w.new_file(pathlib.Path('out/000.png'), print): os._exit(1)",
     )
     assert len(files_in(Path("out"))) == 1
-    assert detect().returncode == 0 and files_in(Path("out")) == ["000.png"]
+    with new_file(Path("out/live.txt"), print) as live:
+        live.write(b"another run's")
+        assert detect().returncode == 0
+    assert files_in(Path("out")) == ["000.png", "live.txt"]
 
 
 def test_torchrun_splits_the_files_and_outlives_a_bad_one():
@@ -242,9 +250,14 @@ def test_torchrun_splits_the_files_and_outlives_a_bad_one():
         Image.open(SAMPLES / "cat.jpg").resize((4000, 3000)).save(f"in/{name[:3]}.jpg")
     Path("in/0.jpg").write_bytes(b"")
     torchrun = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    result = python(*torchrun, "-m", "torchsal", "detect", "in", "-o", "out", *MR, "--report", "failed.jsonl")
-    assert result.returncode == 1 and result.stdout.startswith("12 done, 0 up to date, 1 failed"), result.stderr
-    assert files_in(Path("out")) == expected
+    for shard in "a.tar", "b.tar":
+        with tarfile.open(shard, "w") as file:
+            file.add("in/001.jpg", "x.jpg")
+    command = "-m", "torchsal", "detect", "in", "a.tar", "b.tar", "-o", "out", *MR, "--report", "failed.jsonl"
+    # With no such interface, gloo could not connect.
+    result = python(*torchrun, *command, env=os.environ | {"GLOO_SOCKET_IFNAME": "none"})
+    assert result.returncode == 1 and result.stdout.startswith("14 done, 0 up to date, 1 failed"), result.stderr
+    assert files_in(Path("out")) == [*expected, "a.tar", "b.tar"] and result.stderr.count("files: 7") == 1
     assert json.loads(Path("failed.jsonl").read_text())["path"] == "in/0.jpg"
 
 
@@ -265,6 +278,20 @@ def test_torchrun_splits_the_files_and_outlives_a_bad_one():
         ("detect in -o out --weights in/000.jpg", 1, "not a state dict"),
         ("detect in -o out --weights gone.pth", 1, "no such weights file"),
         ("detect in -o out --prior in/000.jpg", 1, "as a prior"),
+        ("detect in -o out --prior supervized", 1, "no such prior"),
+        ("detect in -o out --method dino --prior supervised", 2, "ship no supervised prior"),
+        ("detect in -o out --click 3", 2, "a click is x, y"),
+        ("detect in -o out --click a,b", 2, "expected clicks"),
+        ("detect in -o out --box 9,9,3,3", 2, "holds no pixel"),
+        ("detect in -o out --method sr --click 3,3", 2, "takes no hints"),
+        ("detect in -o out --background blurple", 2, "not a colour"),
+        ("detect in -o out --save mask --crop", 2, "for cutouts"),
+        ("detect in -o out --format gif", 2, "--format takes"),
+        ("detect in/000.jpg -o a.png --save map,mask", 2, "holds one picture"),
+        ("export in", 2, "--coco FILE or --yolo"),
+        ("export in --coco a.json", 1, "--save objects first"),
+        ("review in -o page.txt", 2, "must end in"),
+        ("evaluate in in --sets a,b", 2, "{set}"),
         ("evaluate empty in", 1, "no masks in empty"),
     ],
 )
@@ -281,3 +308,70 @@ def test_help_has_examples_and_does_not_import_torch(run):
     assert all(
         name in run("detect", "--help").stdout.replace("\n", "").replace(" ", "") for name in torchsal.methods.METHODS
     )
+
+
+def test_named_files_are_read_or_reported(run):
+    make_photos(1)
+    Image.open("in/000.jpg").save("c.pcx")
+    Path("clip.avi").write_bytes(b"RIFF\0\0\0\0AVI ")
+    Path("notes.txt").write_text("nothing but notes")
+    result = run("detect", "in/000.jpg", "clip.avi", "c.pcx", "notes.txt", "-o", "out", *MR)
+    assert result.returncode == 1 and "cannot read clip.avi" in result.stderr and "no images in notes" in result.stderr
+    assert files_in(Path("out")) == ["000.png", "c.png"]
+
+
+def test_other_files_in_a_folder_are_counted(detect):
+    make_photos(1)
+    Path("in/raw.cr2").write_text("raw")
+    assert "passed over 1 files that are not images (.cr2)" in detect().stderr
+
+
+def test_links_lose_no_folder_and_pull_in_no_sibling(detect):
+    expected = make_photos(2) + [f"linked/{name}" for name in make_photos(1, "sibling/inner")]
+    make_photos(1, "sibling/other")
+    for link, target in {"self": "self", "up": "..", "linked": "../sibling/inner", "linked/up": ".."}.items():
+        Path("in", link).symlink_to(target)
+    assert detect().returncode == 0 and files_in(Path("out")) == expected
+
+
+def test_a_shell_pattern_makes_no_maps_of_maps(run):
+    make_photos(2)
+    for _ in range(2):
+        result = run("detect", *Path("in").glob("[!.]*"), "-o", "in", *MR, "--save", "map,mask,cutout,overlay,objects")
+    assert result.stdout.startswith("0 done, 2 up to date, 0 failed") and len([*Path("in").glob("[!.]*")]) == 12
+
+
+@pytest.mark.parametrize("form", ["png", "webp", "jpg"])
+def test_each_format_is_protected_and_resumable(detect, form):
+    make_photos(2)
+    command = "--save", "map,cutout", "--format", form
+    Path("out").mkdir()
+    save_scene(Path(f"out/001.cutout.{form}"))
+    assert detect(*command).stdout.startswith("1 done, 0 up to date, 1 failed")
+    assert detect(*command, "--overwrite").stdout.startswith("1 done, 1 up to date, 0 failed, 1 replaced")
+    assert Image.open(f"out/000.cutout.{form}").mode == ("RGB" if form == "jpg" else "RGBA")
+    saved = torch.from_numpy(np.array(Image.open(f"out/000.{form}").convert("L"))) / 255
+    assert difference(saved, torchsal.detect("in/000.jpg", "mr")) < 0.005
+    Path(f"out/000.{form}").write_bytes(Path(f"out/000.{form}").read_bytes()[:-1])
+    assert detect(*command).stdout.startswith("1 done, 1 up to date")
+    for more in ("--crop",), ("--crop", "--margin", "0.2"), ("--background", "red"):
+        assert detect(*command, *more).stdout.startswith("2 done")
+
+
+def test_one_photo_may_go_to_a_named_file(run):
+    make_photos(2)
+    for expected in "1 done", "0 done, 1 up to date":
+        assert run("detect", "in/000.jpg", "-o", "cut.webp", "--crop", *MR).stdout.startswith(expected)
+    assert (
+        Image.open("cut.webp").format == "WEBP"
+        and Image.open("cut.webp").size == torchsal.cutout("in/000.jpg", "mr", crop=True).size
+    )
+    assert "another file" in run("detect", "in/001.jpg", "-o", "cut.webp", "--crop", *MR).stderr
+    assert "is an input" in run("detect", "in/000.jpg", "-o", "in/000.jpg", "--overwrite", *MR).stderr
+
+
+def test_each_photo_is_decoded_once(detect, monkeypatch):
+    make_photos(3)
+    decoded, prepare = [], JpegImageFile.load_prepare
+    monkeypatch.setattr(JpegImageFile, "load_prepare", lambda image: decoded.append(1) or prepare(image))
+    assert detect("--save", "map,mask,overlay,cutout,objects").returncode == 0 and len(decoded) == 3

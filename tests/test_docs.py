@@ -1,11 +1,13 @@
 """The docs' snippets, the notebooks and the scripts run."""
 
 import ast
+import itertools
 import os
 import re
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import nbclient
 import nbformat
@@ -21,16 +23,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.fixture
-def workplace(tmp_path, monkeypatch, vgg_file, run):
+def workplace(in_empty_folder, vgg_file, run):
     """A folder with all that the snippets name."""
-    monkeypatch.chdir(tmp_path)
     for folder in "samples", "photos", "train/things", "images":
         shutil.copytree(SAMPLES, folder, ignore=shutil.ignore_patterns("*.md"))
     os.symlink(vgg_file, "vgg19.safetensors")
     os.mkdir("masks")
     for path in SAMPLES.glob("*.jpg"):
-        Image.open(path).convert("L").save(f"masks/{path.stem}.png")
+        Image.open(path).convert("L").point(lambda level: 255 * (level > 128)).save(f"masks/{path.stem}.png")
     run("detect", "photos", "-o", "maps", "--method", "sr")
+    for name, folder in itertools.product(("ECSSD", "SOD"), ("masks", "ours", "theirs")):
+        shutil.copytree("masks", f"{name}/{folder}")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name)
@@ -40,7 +43,13 @@ def test_snippets(page, workplace, run):
         if language == "python":
             exec(code, names)
             continue
-        for program, *arguments in (shlex.split(line, comments=True) for line in code.splitlines()):
+        if language == "json":
+            Path("hints.jsonl").write_text(code)
+            continue
+        # Commands that need a whole data set are set as text.
+        for program, *arguments in (
+            shlex.split(line, comments=True) for line in code.splitlines() if language != "text"
+        ):
             if program == "make":
                 # Running these would start the tests again.
                 assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()

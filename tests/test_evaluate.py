@@ -3,6 +3,8 @@ import json
 
 import numpy as np
 import pytest
+import scipy.ndimage
+import torch
 from PIL import Image
 
 import torchsal
@@ -108,6 +110,8 @@ def test_explain_draws_the_one_real_pass(method, options, monkeypatch):
     )
     if method == "paper":
         assert {"superpixels", "Gabor", "VGG block 4", "top border", "right border", "product", "seeds"} < set(panels)
+    if method == "dinov2":
+        assert {"parts: top border", "things: border prior", "colour: right border", "chance"} < set(panels)
     if method == "dino":
         assert {"glance: prior", "window", "look: left border", "look: seeds", "refined"} < set(panels)
 
@@ -117,3 +121,91 @@ def test_explain_writes_a_figure_but_not_over_its_photo(run, tmp_path):
     assert run("explain", "photo.png", "-o", "steps.png", "--method", "mr").returncode == 0
     assert Image.open(tmp_path / "steps.png").width > 1000
     assert "is an input" in one_line(run("explain", "photo.png", "-o", "./photo.png", "--method", "mr"), 2)
+
+
+def test_masks_as_people_save_them(shared):
+    expected = np.asarray(Image.open(shared / "masks/reference.png")) > 128
+    for path in (shared / "masks").glob("*.png"):
+        assert np.array_equal(torchsal.read_mask(path), expected), path.name
+
+
+def two_objects(first, second, void=0, dtype=np.uint8):
+    values = np.zeros(TRUTH.shape, dtype)
+    values[scipy.ndimage.binary_dilation(TRUTH | np.roll(TRUTH, 16, 1), iterations=2)] = void
+    values[TRUTH], values[np.roll(TRUTH, 16, 1)] = first, second
+    return values
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (two_objects(1, 2), (1, 1)),
+        (two_objects(7, 15), (1, 1)),
+        (two_objects(1000, 2000, dtype=np.int32), (1, 1)),
+        (two_objects(15, 15, void=255), (1, 1)),
+        (two_objects(60, 200, void=255), (1, 1)),
+        (two_objects(255, 85), (1, 0)),
+        (two_objects(21, 170), (0, 1)),
+        (two_objects(255, 255, void=100), (1, 1)),
+    ],
+)
+def test_files_and_tensors_follow_one_rule(tmp_path, values, expected):
+    save(tmp_path / "m.png", values.astype(np.uint16) if values.max() > 255 else values)
+    expected = two_objects(*expected, dtype=bool)
+    assert np.array_equal(torchsal.read_mask("m.png"), expected)
+    assert torchsal.metrics.score(torch.from_numpy(expected)[None], torch.from_numpy(values)[None])["iou"] == 1
+
+
+@pytest.mark.parametrize("values", [(100, 200), (21, 85), (2, 255)])
+def test_a_mask_that_could_be_either_kind_asks_which(run, tmp_path, values):
+    save(tmp_path / "masks/a.png", two_objects(*values))
+    assert "--mask-kind ids or graded" in one_line(run("evaluate", "masks", "exact"), 1)
+    assert run("evaluate", "masks", "exact", "--mask-kind", "graded").returncode == 0
+    assert torchsal.read_mask("masks/a.png", "ids")[TRUTH].all()
+    assert not torchsal.read_mask("masks/a.png", "graded")[TRUTH].any()
+
+
+def test_a_map_of_zeros_and_ones_is_binary(tmp_path):
+    save(tmp_path / "exact/a.PNG", TRUTH.astype(np.uint8))
+    assert torchsal.evaluate("masks", "exact")["exact"].figures()["iou"] == 1
+    truth = torch.from_numpy(TRUTH)[None]
+    assert torchsal.metrics.score(truth.byte(), truth)["iou"] == 1
+    assert torchsal.metrics.score(truth / 255, truth)["iou"] == 0
+
+
+def test_a_jpeg_mask_beside_photos_counts_and_a_photo_with_no_mask_does_not(tmp_path):
+    for name in "a", "unlabelled":
+        save(tmp_path / f"masks/{name}.jpg", Image.open(SAMPLES / "cat.jpg"))
+    for name in "masks/b.jpg", "exact/b.png":
+        save(tmp_path / name, TRUTH * np.uint8(255))
+    assert torchsal.evaluate("masks", "exact")["exact"].figures().items() >= {"images": 3, "iou": 1}.items()
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_photos_are_not_ground_truth(run, tmp_path, mode):
+    save(tmp_path / "photos/a.jpg", Image.open(SAMPLES / "cat.jpg").convert(mode))
+    assert "looks like a photo" in one_line(run("evaluate", "photos", "masks"), 1)
+
+
+def test_saved_masks_pair_as_maps_and_as_truth(run, tmp_path):
+    save(tmp_path / "truth/a.png", save_scene(tmp_path / "in/a.jpg").numpy())
+    run("detect", "in", "-o", "out", "--method", "mr", "--save", "mask,cutout,overlay")
+    assert torchsal.evaluate("truth", "out")["out"].figures()["iou"] > 0.85
+    assert torchsal.evaluate("out", "truth")["truth"].figures()["iou"] > 0.85
+
+
+def test_several_data_sets_make_one_table(run, tmp_path):
+    for name, shift in ("A", 0), ("B_2", 5):
+        for folder, picture in ("truth", TRUTH), ("ours", TRUTH), ("theirs", np.roll(TRUTH, shift, 1)):
+            save(tmp_path / folder / name / "a.png", picture)
+    command = "evaluate", "truth/{set}", "ours/{set}", "theirs/{set}", "--sets", "A,B_2", "--names", "Ours,T|h%e"
+    assert run(*command, "--metrics", "iou,mae", "--format", "markdown").stdout.splitlines() == [
+        r"| Method | A IoU | A MAE | B\_2 IoU | B\_2 MAE |",
+        "| --- | ---: | ---: | ---: | ---: |",
+        "| Ours | **1.000** | **0.000** | **1.000** | **0.000** |",
+        r"| T\|h%e | **1.000** | **0.000** | 0.333 | 0.125 |",
+    ]
+    latex = run(*command, "--metrics", "iou", "--format", "latex", "--plots", "figures", "--plot-format", "pdf").stdout
+    assert r"T\textbar{}h\%e & \textbf{1.000} & 0.333 \\" in latex and r"\multicolumn{1}{c}{B\_2}" in latex
+    assert (tmp_path / "figures/B_2/pr_curves.pdf").read_bytes().startswith(b"%PDF")
+    assert json.loads(run(*command, "--json").stdout)["theirs/{set}"]["B_2"]["mae"] == 0.125

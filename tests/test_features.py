@@ -11,10 +11,11 @@ from skimage.color import rgb2lab
 
 import torchsal
 from benchmarks import reference
-from tests.helpers import seeded
-from torchsal.features.dino import DinoKeys
+from tests.helpers import same, seeded
+from torchsal.features.dino import DinoKeys, DinoV2Tokens
 from torchsal.features.network import network_dtype
-from torchsal.refine import blur
+from torchsal.ops.refine import blur
+from torchsal.runtime import private
 
 
 def test_lab_is_kornias_and_scikit_images(device):
@@ -74,6 +75,37 @@ def test_dino_keys_and_attention_are_timms(photos):
     torch.testing.assert_close(network(images, (10, 12))[0], keys, atol=1e-4, rtol=0)
 
 
+def test_dinov2_tokens_and_attention_are_timms(photos):
+    vit, seen = timm.create_model("vit_small_patch14_reg4_dinov2.lvd142m", pretrained=True, img_size=140).eval(), []
+    vit.blocks[10].attn.qkv.register_forward_hook(lambda layer, inputs, output: seen.append(output.chunk(3, -1)))
+    images, network = photos[:1, :, :140, :140] / 255, DinoV2Tokens((140,))
+    with torch.no_grad():
+        last, layers = vit.forward_intermediates(network.standardise(images), [2, 11], norm=True, output_fmt="NLC")
+        patches, class_token, attention = network(images, (3, 12), (11,))
+    torch.testing.assert_close(patches, torch.stack(layers, dim=2), atol=1e-3, rtol=0)
+    torch.testing.assert_close(class_token, last[:, :1], atol=1e-3, rtol=0)
+    query, key = (part.view(-1, 6, 64).transpose(0, 1) for part in seen[0][:2])
+    torch.testing.assert_close(attention[0].T, (query @ key.mT / 8)[:, 0, 5:].softmax(-1), atol=1e-4, rtol=0)
+
+
 def test_a_cpu_without_bfloat16_instructions_runs_float32(monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     assert network_dtype("auto", torch.device("cpu")) == torch.float32
+
+
+@pytest.mark.parametrize("method", ["dinov2-fast", "paper"])
+def test_a_torch_without_its_private_calls_gives_the_same_maps(method, options, load, photos, monkeypatch, request):
+    expected = load(method, precision="float32")(photos[:1])
+    for name in "mkldnn", "onednn":
+        monkeypatch.setattr(torch.ops, name, object(), raising=False)
+    for owner, name in (
+        (torch.cpu, "_is_avx512_bf16_supported"),
+        (torch.cpu, "_is_vnni_supported"),
+        (torch, "_assert_async"),
+    ):
+        monkeypatch.delattr(owner, name, raising=False)
+    private._kernel_works.cache_clear()
+    request.addfinalizer(private._kernel_works.cache_clear)
+    assert same(torchsal.load(method, **options(method))(photos[:1]), expected)
+    with pytest.raises(RuntimeError, match="out of range"):
+        private.assert_on_device(torch.tensor(False), "out of range")

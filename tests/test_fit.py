@@ -1,14 +1,23 @@
+import dataclasses
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import torchsal
-from tests.helpers import SAMPLES, iou, one_line, read_png, save_scene, scene
-from torchsal.prior import SHIPPED
+from tests.helpers import ROOT, SAMPLES, as_pil, iou, one_line, read_png, same, save_scene, scene, seeded
+from torchsal.features.vit import DINO
+from torchsal.fitting.dinov2 import muon, rounds, training, views
+from torchsal.io.weights import fetch
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
+SHIPPED = {path.parent.name + " " + path.stem: path for path in (ROOT / "torchsal/methods").glob("*/*.safetensors")}
 
 
 def two_discs(seed):
@@ -17,52 +26,146 @@ def two_discs(seed):
     return (image.flip(2), [mask.flip(1) for mask in masks]) if seed % 2 else (image, masks)
 
 
-def test_fit_needs_no_labels(run, tmp_path):
-    photos, prior, maps = tmp_path / "photos", tmp_path / "prior.safetensors", tmp_path / "maps"
-    discs = [save_scene(photos / f"{seed}.jpg", seed, size=(120, 160)) for seed in range(8)]
-    assert run("fit", photos, "-o", prior, "--max-images", "4").stdout.startswith("fitted to 4 photos")
-    assert torchsal.Prior.read(prior).settings["labels"] == "own output"
-    run("detect", photos, "-o", maps)
-    assert run("detect", photos, "-o", maps, "--prior", prior).stdout.startswith("8 done")
-    assert iou(read_png(maps / "7.png") / 255, discs[7]) > 0.85
-
-
-def test_masks_teach_which_object_is_wanted_and_a_refit_is_noticed(tmp_path):
-    for seed in range(8):
+def save_two_discs(count, masks):
+    Path("in").mkdir()
+    for seed in range(count):
         image, (red, _) = two_discs(seed)
-        Image.fromarray(image.permute(1, 2, 0).numpy()).save(tmp_path / f"{seed}.jpg", quality=95)
-        Image.fromarray(np.asarray(red)).save(tmp_path / f"{seed}.png")
+        as_pil(image).save(f"in/{seed}.jpg", quality=95)
+        if seed < masks:
+            Image.fromarray(np.asarray(red)).save(f"in/{seed}.png")
+
+
+def test_dinos_fit_needs_no_labels(run):
+    discs = [save_scene(Path(f"in/{seed}.jpg"), seed, size=(120, 160)) for seed in range(8)]
+    result = run("fit", "in", "-o", "p.safetensors", "--max-images", "4", "--method", "dino")
+    assert result.stdout.startswith("fitted to 4 photos")
+    assert torchsal.Prior.read("p.safetensors").settings["labels"] == "own output"
+    run("detect", "in", "-o", "maps", "--method", "dino")
+    assert run("detect", "in", "-o", "maps", "--prior", "p.safetensors").stdout.startswith("8 done")
+    assert iou(read_png("maps/7.png") / 255, discs[7]) > 0.85
+
+
+def test_masks_teach_dino_which_object_is_wanted_and_a_refit_is_noticed():
+    save_two_discs(8, masks=8)
     image, (red, blue) = two_discs(9)
-    prior = shutil.copyfile(SHIPPED, tmp_path / "prior.safetensors")
+    prior = shutil.copyfile(SHIPPED["dino label-free"], "p.safetensors")
     assert torchsal.detect(image, prior=prior)[blue].mean() > 0.8
-    torchsal.fit(tmp_path, masks=tmp_path).save(prior)
+    torchsal.fit("in", masks="in", method="dino").save(prior)
     assert iou(torchsal.detect(image, prior=prior), red) > 0.8
 
 
-def test_the_shipped_prior_is_small_and_label_free():
-    assert SHIPPED.stat().st_size < 1_000_000
-    assert torchsal.Prior.read(SHIPPED).settings.items() >= {"labels": "own output", "images": 600}.items()
+def test_masks_for_some_photos_teach_the_default_and_are_scored(run):
+    save_two_discs(12, masks=10)
+    Path("in/bad.jpg").touch()
+    result = run("fit", "in", "--masks", "in", "-o", "p.safetensors")
+    assert result.returncode == 1 and "bad.jpg" in result.stderr and "10 of 13 photos have masks" in result.stderr
+    scores = torchsal.Prior.read("p.safetensors").settings["held_out"]
+    assert f"on 2 held-out photos: {scores['before']:.3f} before, {scores['after']:.3f} after" in result.stdout
+    assert scores["before"] < 0.6 < 0.85 < scores["after"] and not list(Path("cache/torchsal").iterdir())
+    image, (red, _) = two_discs(15)
+    assert iou(torchsal.detect(image, prior="p.safetensors"), red) > 0.85
+
+
+def test_a_handful_does_no_harm_and_an_interrupted_fit_goes_on(monkeypatch, load, photos):
+    given = SAMPLES / "astronaut.jpg", SAMPLES / "rocket.jpg"
+    whole, described, steps = torchsal.fit(given, device="cpu"), [], []
+    assert same(load("dinov2", prior=whole)(photos[1:]), load("dinov2")(photos[1:]), 0.02)
+
+    def stopping(function, calls, stop):
+        def call(*arguments):
+            calls.append(1)
+            if len(calls) == stop:
+                raise KeyboardInterrupt
+            return function(*arguments)
+
+        return call
+
+    monkeypatch.setattr(training, "_SAVE_EVERY_S", 0)
+    monkeypatch.setattr(views, "describe", stopping(views.describe, described, 4))
+    monkeypatch.setattr(training, "_loss", stopping(training._loss, steps, 5))
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            torchsal.fit(given, device="cpu")
+    resumed = torchsal.fit(given, device="cpu")
+    # One batch for each of the eleven kinds of view, and three for each epoch, plus the two that were interrupted.
+    assert resumed.digest == whole.digest and (len(described), len(steps)) == (12, 3 * rounds.TUNING.epochs + 1)
+
+
+def test_a_fit_runs_on_the_device(device, options):
+    save_two_discs(5, masks=5)
+    scores = torchsal.fit("in", "in", device=device, **options("dinov2")).settings["held_out"]
+    assert scores["after"] > scores["before"]
+
+
+def test_a_fit_from_scratch_learns_from_dino(monkeypatch):
+    discs = [save_scene(Path(f"in/{seed}.jpg"), seed, size=(120, 160)) for seed in range(3)]
+    for name in "FIRST_ROUND", "LAST_ROUND":
+        monkeypatch.setattr(rounds, name, training.Schedule(epochs=8, batch_size=4))
+    prior = torchsal.fit("in", from_scratch=True, cache="kept")
+    assert prior.settings["start"] is None and iou(torchsal.detect("in/2.jpg", prior=prior), discs[2]) > 0.85
+    assert len(list(Path("kept").glob("labels-*"))) == 2
+
+
+def test_muon_makes_an_update_nearly_orthogonal():
+    matrix = torch.randn(64, 200, generator=seeded()) * torch.logspace(0, -1, 64)[:, None]
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    assert torch.linalg.matrix_norm(muon._orthogonal(matrix.T).T - left @ right, 2) < 0.35
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("name", "size", "record"),
     [
-        ({"format_version": "2"}, "version is 2"),
-        ({"backbone": "other"}, "fitted for other"),
-        ({"format": ""}, "not made by"),
-        ({}, "misshapen"),
+        ("dino label-free", 1e6, {"labels": "own output", "images": 600}),
+        ("dinov2 label-free", 4e6, {"labels": "own output", "images": 10_553, "masks": 0, "start": None}),
+        ("dinov2 supervised", 4e6, {"labels": "masks", "images": 10_553, "start": None}),
     ],
 )
-def test_a_prior_that_does_not_fit_is_refused(tmp_path, change, message):
-    tensors = {name: tensor if change else tensor[:0] for name, tensor in load_file(SHIPPED).items()}
-    save_file(tensors, tmp_path / "p.safetensors", safe_open(SHIPPED, "pt").metadata() | change)
+def test_the_shipped_priors_are_small_and_what_they_say(name, size, record):
+    assert SHIPPED[name].stat().st_size < size and torchsal.Prior.read(SHIPPED[name]).settings.items() >= record.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("dinov2 label-free", {"format_version": "3"}, "version is 3"),
+        ("dinov2 label-free", {"layout": '{"blocks": [1]}'}, "other blocks"),
+        ("dinov2 label-free", {"weights": "0123"}, "other weights"),
+        ("dinov2 label-free", {}, "misshapen"),
+        ("dino label-free", {"backbone": "other"}, "fitted for other"),
+        ("dino label-free", {"format": ""}, "not made by"),
+        (
+            "dino label-free",
+            {"settings": f'{{"blocks": {{"look": [9, 8]}}, "weights": "{DINO.digests[0]}"}}'},
+            "other blocks",
+        ),
+        ("dino label-free", {}, "misshapen"),
+    ],
+)
+def test_a_prior_that_does_not_fit_is_refused(name, change, message):
+    tensors = {key: tensor if change else tensor[:0] for key, tensor in load_file(SHIPPED[name]).items()}
+    save_file(tensors, "p.safetensors", safe_open(SHIPPED[name], "pt").metadata() | change)
     with pytest.raises(torchsal.TorchsalError, match=message):
-        torchsal.load(prior=tmp_path / "p.safetensors")
+        torchsal.load(prior="p.safetensors")
+
+
+def test_a_prior_serves_its_own_family_and_weights_in_any_precision():
+    with pytest.raises(ValueError, match="for the dino methods"):
+        torchsal.load("dinov2-fast", prior=SHIPPED["dino label-free"])
+    halves = {name: tensor.half() for name, tensor in load_file(fetch(DINO.hub)).items()}
+    save_file(halves, "half.safetensors")
+    save_file(halves | {"cls_token": halves["cls_token"] * 2}, "other.safetensors")
+    assert torchsal.load("dino", weights="half.safetensors").name == "dino"
+    with pytest.raises(torchsal.TorchsalError, match="other weights"):
+        torchsal.load("dino", weights="other.safetensors")
 
 
 def test_fit_refuses_missing_masks_and_spares_other_files(run, tmp_path):
-    assert "no mask for 4 of 4" in one_line(
-        run("fit", SAMPLES, "--masks", tmp_path, "-o", tmp_path / "p.safetensors"), 1
-    )
-    (tmp_path / "weights.safetensors").write_text("precious")
-    assert "not a prior" in one_line(run("fit", SAMPLES, "-o", tmp_path / "weights.safetensors"), 1)
+    assert "no mask for 4 of 4" in one_line(run("fit", SAMPLES, "--masks", tmp_path, "-o", "p.safetensors"), 1)
+    Path("weights.safetensors").write_text("precious")
+    assert "not a prior" in one_line(run("fit", SAMPLES, "-o", "weights.safetensors"), 1)
+    prior = torchsal.Prior.read(SHIPPED["dinov2 supervised"])
+    with pytest.raises(OSError, match="not a prior"):
+        prior.save("weights.safetensors")
+    for settings in prior.settings, {"images": 1}:
+        dataclasses.replace(prior, settings=settings).save("p.safetensors")
+    assert torchsal.Prior.read("p.safetensors").settings == {"images": 1}

@@ -3,20 +3,34 @@
 import pytest
 import torch
 
-from tests.helpers import SAME, difference
+import torchsal
+from tests.helpers import same
 
 pytestmark = [pytest.mark.gpu_check, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 
 def test_cpu_and_cuda_agree(model, photos):
     expected = model(photos)
-    assert difference(model.cuda()(photos.cuda()), expected) < SAME
+    assert same(model.cuda()(photos.cuda()), expected)
 
 
 def test_tf32_does_not_reach_the_solve(model, photos, monkeypatch):
     expected = model.cuda()(photos.cuda())
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    assert difference(model(photos.cuda()), expected) < SAME
+    assert same(model(photos.cuda()), expected)
+
+
+def test_tiny_images_and_panoramas(model):
+    for size in (1, 1), (3, 30_000):
+        assert model.cuda()(torch.rand(1, 3, *size, device="cuda")).shape == (1, 1, *size)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_stream_agrees_with_the_cpu(options, photos, compiled):
+    images = [*photos.repeat(30, 1, 1, 1), torch.zeros(3, 1, 1)]
+    expected = torchsal.load("dinov2", **options("dinov2"))(photos)
+    maps = [m for _, m in torchsal.detect_all(images, "dinov2", "cuda", compile=compiled, **options("dinov2"))]
+    assert all(same(saliency, expected[index % 3, 0]) for index, saliency in enumerate(maps[:-1])) and len(maps) == 91
 
 
 def test_only_the_first_call_synchronises(model, photos):
@@ -29,7 +43,7 @@ def test_only_the_first_call_synchronises(model, photos):
         maps = model(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert difference(maps, expected) < SAME
+    assert same(maps, expected)
 
 
 @pytest.mark.parametrize("batch_size", [1, 64])
@@ -44,4 +58,4 @@ def test_graph_capture_and_replay(model, photos, batch_size):
         maps = model(static)
     static.copy_(other)
     graph.replay()
-    assert difference(maps, model(other)) < SAME
+    assert same(maps, model(other))

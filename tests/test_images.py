@@ -1,15 +1,17 @@
+import io
 import struct
 import zlib
 
 import numpy as np
 import pytest
+import tifffile
 import torch
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 import torchsal
-from tests.helpers import SAME, SAMPLES, difference, read_png, save_scene
-from torchsal import images
-from torchsal.images import read_photo
+from tests.helpers import SAMPLES, difference, read_png, same, save_scene
+from torchsal.io import decoding
+from torchsal.io.images import read_photo
 
 SIZES = {
     "pil_sample_cmyk.jpg": (100, 100),
@@ -21,6 +23,11 @@ SIZES = {
     "rotating-squares.gif": (80, 80),
     "rocket.jpg": (427, 640),
     "apple_gainmap_old.jpg": (512, 384),
+}
+REFUSED = {
+    "planar16.tif": "planar with 16-bit",
+    "rgbf32.tif": "3 channels of 32-bit floats",
+    "no_eoi.jpg": "no end marker",
 }
 
 
@@ -52,13 +59,14 @@ def test_public_files_read_as_they_display(shared):
 
 
 def test_the_command_and_detect_agree_on_every_awkward_file(shared, run, tmp_path):
-    assert run("detect", shared / "images", "-o", tmp_path, "--method", "dino-fast").returncode == 0
+    result = run("detect", shared / "images", "-o", tmp_path, "--method", "dino-fast")
+    assert f"{len(REFUSED)} failed" in result.stdout
     for path in (shared / "images").rglob("*.*"):
-        if path.suffix not in (".md", ".txt"):
+        if path.suffix not in (".md", ".txt") and path.name not in REFUSED:
             saved = read_png(tmp_path / path.relative_to(shared / "images").with_suffix(".png")) / 255
             assert difference(saved, torchsal.detect(path, "dino-fast")) < 0.003, path.name
     for path in tmp_path.glob("same-photo*/*"):
-        assert difference(read_png(path), read_png(path.with_name("reference.png"))) < SAME * 255, path.name
+        assert same(read_png(path) / 255, read_png(path.with_name("reference.png")) / 255), path.name
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
@@ -69,7 +77,7 @@ def test_orientation_in_any_format(tmp_path, suffix, mode, orientation):
     stored.getexif()[0x0112] = orientation
     stored.save(tmp_path / f"a.{suffix}", exif=stored.getexif(), lossless=True)
     expected = np.asarray(ImageOps.exif_transpose(stored).convert("RGB"))
-    assert np.array_equal(read_photo(tmp_path / f"a.{suffix}").pixels, expected)
+    assert np.array_equal(torchsal.read_image(tmp_path / f"a.{suffix}").permute(1, 2, 0), expected)
 
 
 @pytest.mark.parametrize("method", ["mr", "dino-fast"])
@@ -95,7 +103,7 @@ def test_heic_works_with_the_extra_and_names_it_without(tmp_path, monkeypatch):
     pillow_heif = pytest.importorskip("pillow_heif")
     pillow_heif.from_pillow(Image.open(SAMPLES / "coffee.jpg")).save(tmp_path / "a.heic", quality=90)
     assert pixel_error(tmp_path / "a.heic", SAMPLES / "coffee.jpg") < 3
-    monkeypatch.setattr(images, "_register_heif", lambda: False)
+    monkeypatch.setattr(decoding, "_register_heif", lambda: False)
     monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
     monkeypatch.delitem(Image.OPEN, "HEIF")
     with pytest.raises(torchsal.TorchsalError, match=r"extra \[heic\]"):
@@ -120,3 +128,63 @@ def test_a_truncated_file_is_refused(tmp_path):
     (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:-100])
     with pytest.raises(OSError, match=r"a\.jpg.*truncated"):
         torchsal.detect(tmp_path / "a.jpg", "mr")
+
+
+@pytest.mark.parametrize("folder", ["deep", "odd-metadata"])
+def test_deep_files_and_odd_metadata_give_the_picture_or_the_cause(shared, folder):
+    reference = Image.open(shared / "images" / folder / "reference.png")
+    for path in (shared / "images" / folder).iterdir():
+        if path.name in REFUSED:
+            with pytest.raises(torchsal.TorchsalError, match=REFUSED[path.name]):
+                torchsal.read_image(path)
+        else:
+            assert pixel_error(path, reference.convert("L") if path.name[0] == "g" else reference) < 3, path.name
+
+
+def write_deep_png(path, samples):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = struct.pack(">IIBBBBB", samples.shape[1], samples.shape[0], 16, 2 * (samples.ndim == 3), 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples)
+    path.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    )
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_fewer_bits_in_sixteen_give_the_picture(tmp_path, bits, mode):
+    picture = Image.open(SAMPLES / "cat.jpg").convert(mode).resize((30, 20))
+    samples = np.rint(np.asarray(picture) / 255 * (2**bits - 1)).astype(np.uint16)
+    write_deep_png(tmp_path / "a.png", samples)
+    tifffile.imwrite(tmp_path / "a.tif", samples)
+    tifffile.imwrite(tmp_path / "b.tif", samples, compression="zlib")
+    assert all(pixel_error(form, picture) < 0.6 for form in (samples, *tmp_path.iterdir()))
+
+
+@pytest.mark.parametrize("no_data", [-9999, np.nan, 3e38])
+@pytest.mark.parametrize("scale", [1, 500])
+def test_a_value_for_no_data_leaves_the_rest_as_it_is(no_data, scale):
+    ramp = np.tile(np.linspace(0, scale, 50, dtype=np.float32), (10, 1))
+    ramp[:3] = no_data
+    assert torchsal.read_image(Image.fromarray(ramp))[0, -1].tolist() == pytest.approx(np.linspace(0, 255, 50), abs=1)
+
+
+def test_large_text_after_the_pixels_is_no_obstacle(tmp_path):
+    save_scene(tmp_path / "a.png")
+    content, data = (tmp_path / "a.png").read_bytes(), b"zTXtComment\0\0" + zlib.compress(bytes(3_000_000))
+    chunk = struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+    assert pixel_error(content[:-12] + chunk + content[-12:], tmp_path / "a.png") == 0
+    assert PngImagePlugin.MAX_TEXT_CHUNK == 2**20
+
+
+def test_bytes_and_file_objects_read_as_their_file():
+    path, written = SAMPLES / "cat.jpg", io.BytesIO()
+    written.write(content := path.read_bytes())
+    with path.open("rb") as file:
+        assert all(pixel_error(form, path) == 0 for form in (content, bytearray(content), written, file))
+    with pytest.raises(OSError, match="the given bytes: it is not an image"):
+        torchsal.detect(b"words", "mr")
+    with path.open() as text, pytest.raises(ValueError, match="'rb'"):
+        torchsal.read_image(text)

@@ -7,12 +7,13 @@ import torch
 from PIL import Image
 
 import torchsal
-from tests.helpers import SAME, SAMPLES, difference, iou, scene, seeded
-from torchsal.images import read_mask
+from tests.helpers import SAME, SAMPLES, difference, iou, same, scene, seeded
+from torchsal import read_mask
 from torchsal.methods import METHODS, Options
-from torchsal.resample import resize, to_bytes
+from torchsal.ops.resample import resize, to_bytes
 
 GRAPH_METHODS = [name for name in METHODS if name not in ("sr", "ft")]
+LEARNED = [name for name in METHODS if name.startswith("dino")]
 
 
 def test_a_map_does_not_depend_on_its_batch_or_the_run(model, photos, device):
@@ -20,8 +21,8 @@ def test_a_map_does_not_depend_on_its_batch_or_the_run(model, photos, device):
     maps = model(photos)
     assert maps.shape == (3, 1, 224, 224) and maps.dtype == torch.float32 and maps.device == photos.device
     assert maps.min() >= 0 and 0.9 < maps.max() <= 1
-    assert difference(maps[1:2], model(photos[1:2])) < 0.002
-    assert difference(maps, model(photos.flip(0) / 255).flip(0)) < 0.002
+    assert same(maps[1:2], model(photos[1:2]), 0.002)
+    assert same(maps, model(photos.flip(0) / 255).flip(0), 0.002)
 
 
 def test_a_list_may_hold_any_sizes(model, photos):
@@ -41,10 +42,10 @@ def test_odd_sizes_give_finite_maps(model, size):
     assert maps.shape == (1, 1, *size) and maps.isfinite().all()
 
 
-@pytest.mark.parametrize("method", ["dino", "dino-fast", "paper-low", "mr", "mfmr", "ft"])
-def test_a_plain_object_is_found(model):
+@pytest.mark.parametrize("method", [*LEARNED, "paper-low", "mr", "mfmr", "ft"])
+def test_a_plain_object_is_found(precise):
     image, (disc,) = scene((70, 55, 30, (220, 40, 40)))
-    assert iou(model(image[None])[0, 0], disc) > 0.85
+    assert iou(precise(image[None])[0, 0], disc) > 0.85
 
 
 @pytest.mark.parametrize(
@@ -116,40 +117,44 @@ def test_detect_takes_every_form_of_an_image():
         torchsal.detect(tensor.numpy(), "mr")
 
 
-@pytest.mark.parametrize("method", ["dino", "dino-fast"])
-def test_dino_invents_no_object(model):
+@pytest.mark.parametrize("method", LEARNED)
+def test_no_object_is_invented(precise):
     ramp, noise = torch.linspace(0, 1, 300), torch.rand(3, 300, 300, generator=seeded(5))
     radial = ((ramp - 0.5) ** 2 + (ramp[:, None] - 0.5) ** 2).sqrt()
     planes = [ramp, ramp[:, None], (ramp + ramp[:, None]) / 2, 1 - radial, noise, noise[0], 0.5 + noise / 20]
-    maps = model(torch.stack([plane.expand(3, 300, 300) for plane in planes]))
+    maps = precise(torch.stack([plane.expand(3, 300, 300) for plane in planes]))
     assert (maps > 0.5).float().mean((1, 2, 3)).max() < 0.02
 
 
-def test_dino_keeps_several_objects_and_one_at_the_border(load):
-    image, discs = scene((40, 40, 20, (220, 40, 40)), (148, 85, 24, (240, 200, 30)))
-    saliency = load("dino")(image[None])[0, 0]
+@pytest.mark.parametrize("method", ["dinov2", "dino"])
+@pytest.mark.parametrize("seed", range(3))
+def test_dino_keeps_several_objects_and_one_at_the_border(precise, seed):
+    image, discs = scene((40, 40, 20, (220, 40, 40)), (148, 85, 24, (240, 200, 30)), seed=seed)
+    saliency = precise(image[None])[0, 0]
     assert all(saliency[disc].mean() > 0.8 for disc in discs)
 
 
-def test_dino_is_unmoved_by_low_contrast(load, photos):
-    model = load("dino")
-    assert difference(model(photos // 4 * 4), model(photos // 4 + 96)) < SAME
+@pytest.mark.parametrize("method", ["dinov2", "dino"])
+def test_dino_is_unmoved_by_low_contrast(precise, photos):
+    assert same(precise(photos // 4 * 4), precise(photos // 4 + 96))
 
 
-def test_guided_edges_beat_bilinear_ones_on_a_large_photo(load):
+@pytest.mark.parametrize("method", ["dinov2", "dino"])
+def test_guided_edges_beat_bilinear_ones_on_a_large_photo(model):
     image, (disc,) = scene((1100, 700, 420, (220, 40, 40)), size=(1600, 2400))
-    model = load("dino")
-    coarse = model.coarse(model.shrink(image[None]))
-    guided, bilinear = (model.enlarge(coarse, disc.shape, guide)[0, 0] for guide in (image[None], None))
+    coarse = model.coarse(model.shrink(image[None])).maps
+    guided, bilinear = (
+        model.enlarge(coarse, disc.shape, guide)[0, 0] for guide in (model.guide(image[None], disc.shape), None)
+    )
     assert torch.equal(guided, model(image[None])[0, 0])
     assert ((guided > 0.5) != disc).sum() < 0.5 * ((bilinear > 0.5) != disc).sum()
 
 
-@pytest.mark.parametrize("method", ["dino", "dino-fast", "paper-low", "mr", "mfmr"])
-def test_hints_choose_the_object(model):
+@pytest.mark.parametrize("method", [*LEARNED, "paper-low", "mr", "mfmr"])
+def test_hints_choose_the_object(precise):
     image, (left, right) = scene((42, 60, 22, (220, 40, 40)), (118, 60, 22, (40, 60, 230)))
     for keywords in {"clicks": [(42, 60)], "background": [(118, 60)]}, {"box": (10, 28, 74, 92)}:
-        saliency = model(image[None], hints=torchsal.make_hints(left.shape, **keywords))[0, 0]
+        saliency = precise(image[None], hints=torchsal.make_hints(left.shape, **keywords))[0, 0]
         assert saliency[left].mean() > 0.7 and saliency[right].mean() < 0.3, keywords
 
 
@@ -164,10 +169,13 @@ def test_baselines_refuse_hints(photos):
 
 
 def test_size_gives_each_cells_share(model, photos):
-    assert difference(model(photos[:1], size=(14, 28)), resize(model(photos[:1]), (14, 28))) < SAME
+    assert same(model(photos[:1], size=(14, 28)), resize(model(photos[:1]), (14, 28)))
 
 
-@pytest.mark.parametrize(("method", "least"), [("dino", 0.9), ("dino-fast", 0.88), ("paper", 0.73), ("mr", 0.66)])
+@pytest.mark.parametrize(
+    ("method", "least"),
+    [("dinov2", 0.92), ("dinov2-fast", 0.9), ("dino", 0.9), ("dino-fast", 0.88), ("paper", 0.73), ("mr", 0.66)],
+)
 def test_accuracy_on_the_tuning_photos(shared, model, method, least):
     if method == "paper" and not os.environ.get("TORCHSAL_VGG19"):
         pytest.skip("TORCHSAL_VGG19 does not name real weights")
@@ -176,3 +184,20 @@ def test_accuracy_on_the_tuning_photos(shared, model, method, least):
         mask = torch.from_numpy(read_mask(shared / "data/tuning/masks" / f"{path.stem}.png"))
         scores.update(to_bytes(model(torchsal.read_image(path)[None])), mask[None])
     assert scores.compute()["max_f"] > least
+
+
+def test_the_comparison_notices_a_small_object():
+    maps = torch.zeros(2, 100, 100)
+    maps[0, :6, :6] = 1
+    assert difference(*maps) < SAME and not same(*maps) and not same(*maps.flip(0))
+
+
+def test_arrays_serve_as_mean_and_std(photos):
+    normalised, halves = photos[0] / 127.5 - 1, np.full(3, 0.5)
+    saliency = torchsal.detect(normalised, "mr", mean=halves, std=torch.from_numpy(halves))
+    assert torch.equal(saliency, torchsal.detect(photos[0], "mr"))
+
+
+def test_own_superpixels_are_checked_beside_the_floats(photos):
+    with pytest.raises(ValueError, match="labels from 0 to 199, got 200"):
+        torchsal.load("mr")(photos / 255, labels=torch.full((3, 8, 8), 200))

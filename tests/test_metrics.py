@@ -8,9 +8,9 @@ from sklearn.metrics import roc_auc_score
 
 import torchsal
 from tests.helpers import scene, seeded
-from torchsal.images import read_mask
+from torchsal import read_mask
 from torchsal.metrics import Accumulator, score, summarise
-from torchsal.resample import resize, to_bytes
+from torchsal.ops.resample import resize, to_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:This class will be removed")
 

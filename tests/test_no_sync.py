@@ -1,14 +1,24 @@
 """Prove on fake CUDA tensors, with no GPU, that nothing waits for the device or strays on to the host."""
 
+import io
+import math
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchsal
+from benchmarks.counts import kernels_of, on_fake_gpu
+from torchsal.inference import stream
+from torchsal.io.decoding import Encoded
+from torchsal.runtime.devices import fetch_later
+from torchsal.runtime.threads import Workers
+from torchsal.transforms import SaliencyCutMix
 
 pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build")
 
@@ -16,10 +26,19 @@ SYNCHRONISING = re.compile(r"check_errors|linalg_(svd|eigh|qr|lu|solve_ex|inv_ex
 
 
 class OnDevice(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         assert not SYNCHRONISING.search(str(op)), op
         assert all(leaf.is_cuda for leaf in tree_leaves((args, result)) if torch.is_tensor(leaf)), op
+        if "upsample_bilinear2d_aa" in str(op):
+            # What CUDA's kernel needs of the 48 KB of shared memory.
+            tall, wide = (2 * math.ceil(max(a / b, 1)) + 1 for a, b in zip(args[0].shape[2:], args[1], strict=True))
+            assert 4 * (32 * wide + 33 * tall) <= 49152, op
+        self.ops.append(op)
         return result
 
 
@@ -29,25 +48,96 @@ def fake(*shape, dtype=torch.float32):
 
 def test_forward(model):
     with FakeTensorMode():
-        state = {name: fake(*p.shape, dtype=p.dtype) for name, p in model.named_parameters()}
-        model.load_state_dict(state, assign=True)
-        images, large = fake(2, 3, 30, 40), fake(2, 3, 900, 900, dtype=torch.uint8)
+        on_fake_gpu(model)
+        images, large = fake(2, 3, 30, 40), fake(2, 3, 1100, 2000, dtype=torch.uint8)
         extras = {"hints": fake(2, 1, 30, 40), "labels": fake(2, 30, 40, dtype=torch.int64)}
-        with OnDevice():
-            assert model(images).shape == (2, 1, 30, 40)
+        with OnDevice() as mode:
+            maps, confidence = model.predict(images)
+            assert maps.shape == (2, 1, 30, 40) and confidence.is_cuda
             assert model(large, **{name: extras[name] for name in model.takes}).is_cuda
+    # Floats and superpixels out of range stop the device.
+    assert sum("_assert_async" in str(op) for op in mode.ops) == 1 + ("labels" in model.takes)
 
 
-def test_boxes_and_crops():
+def test_the_default_launches_few_kernels(load):
+    assert 100 < len(kernels_of(load("dinov2", precision="bfloat16"), 8)) <= 350
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 2), (4000, 60_000)])
+def test_resizing_stays_within_the_devices_limit(size):
+    model = torchsal.load("ft")
     with FakeTensorMode():
-        images, maps = fake(2, 3, 30, 40), fake(2, 1, 30, 40)
+        images = fake(1, 3, *size, dtype=torch.uint8)
         with OnDevice():
-            assert torchsal.salient_box(maps).is_cuda
+            assert model(images).shape == (1, 1, *size)
+
+
+def test_the_helpers_for_training():
+    cutmix = SaliencyCutMix(num_classes=3)
+    cutmix.area = SimpleNamespace(sample=lambda: 0.3)
+    with FakeTensorMode():
+        images, maps, labels = fake(2, 3, 30, 40), fake(2, 1, 30, 40), fake(2, dtype=torch.int64)
+        with OnDevice():
+            assert torchsal.salient_box(maps).is_cuda and torchsal.salient_patches(maps, 3, 2)[1].is_cuda
             assert torchsal.crop_around_object(images, maps, 16)[0].is_cuda
+            assert torchsal.smart_crop(images, maps, (16, 9))[0].is_cuda and cutmix(images, labels, maps)[1].is_cuda
+
+
+def test_the_stream_fills_its_batches_and_waits_once_for_each(load, monkeypatch):
+    """Photos are really decoded. The device is fake, so its copies to the host are replaced by zeros."""
+    model, log, jpeg = load("dinov2-fast"), [], io.BytesIO()
+    Image.new("RGB", (1920, 1080)).save(jpeg, "JPEG")
+
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            assert not SYNCHRONISING.search(str(op)), op
+            if kwargs and kwargs.get("pin_memory"):
+                log.append("pin")
+            if op is torch.ops.aten._to_copy.default and result.device != args[0].device:
+                assert kwargs["non_blocking"]
+                log.append(f"{len(result)} to {result.device.type}")
+            return result
+
+    def fetch(tensors):
+        wait, shapes = fetch_later(tensors), [tensor.shape for tensor in tensors]
+        return lambda: wait() and [torch.zeros(shape) for shape in shapes]
+
+    def on_device(function):
+        def call(*arguments):
+            with mode, Copies():
+                return function(*arguments)
+
+        return call
+
+    event = SimpleNamespace(synchronize=lambda: log.append("wait"))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=lambda: event))
+    monkeypatch.setattr(stream, "predict", on_device(stream.predict))
+    monkeypatch.setattr(stream, "fetch_later", on_device(fetch))
+    monkeypatch.setattr(stream, "finish", lambda model, prepared, *scores: prepared.size)
+    with (mode := FakeTensorMode(allow_non_fake_inputs=True)):
+        on_fake_gpu(model)
+    tasks = (stream.Task("photo", Encoded("photo", jpeg.getvalue())) for _ in range(130))
+    with Workers(2) as workers:
+        sizes = [task.outcome for task in stream.stream(model, torch.device("cuda", 0), tasks, workers)]
+
+    def batch(size):
+        return ["pin", f"{size} to cuda", f"{size} to cpu", f"{size} to cpu"]
+
+    assert sizes == [(1080, 1920)] * 130
+    assert log == [*batch(64), *batch(64), "wait", *batch(2), "wait", "wait"]
 
 
 @pytest.mark.parametrize(
-    "fault", [lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: x.cpu(), torch.linalg.inv, torchsal.pca_lowrank]
+    "fault",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x[x > 0],
+        lambda x: x.cpu(),
+        torch.linalg.inv,
+        torchsal.pca_lowrank,
+        lambda x: torch.nn.functional.interpolate(fake(1, 1, 320, 320), (3, 3), mode="bilinear", antialias=True),
+    ],
 )
 def test_the_check_catches_faults(fault):
     with FakeTensorMode():

@@ -95,3 +95,13 @@ def test_identical_features_have_finite_gradients():
     features, seeds = torch.ones(1, 2, 6, 6, requires_grad=True), torch.eye(9)[None, :, :1].requires_grad_()
     (rank_on(features, seeds).square().sum() + torchsal.patch_affinity(features.flatten(2).mT).sum()).backward()
     assert features.grad.isfinite().all() and seeds.grad.isfinite().all() and seeds.grad.any()
+
+
+def test_the_subspace_converges_on_a_flat_spectrum():
+    directions = [torch.linalg.qr(torch.randn(n, 150, generator=seeded(n)).double()).Q for n in (196, 905)]
+    features = (directions[0] * 0.96 ** torch.arange(150) @ directions[1].T)[None]
+    ours, exact = (
+        torchsal.pca_subspace(features)[0],
+        torch.from_numpy(PCA(20, svd_solver="full").fit_transform(features[0])),
+    )
+    assert (torch.pdist(ours) - torch.pdist(exact)).norm() < 0.003 * torch.pdist(exact).norm()

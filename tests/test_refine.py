@@ -4,7 +4,7 @@ import torch
 
 import torchsal
 from tests.helpers import seeded
-from torchsal.resample import crop, uncrop
+from torchsal.ops.resample import crop, uncrop
 
 
 def test_guided_upsampling_at_one_size_is_kornias_guided_filter(photos, device):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import torchsal
 from benchmarks import reference
 from tests.helpers import iou, scene, seeded
-from torchsal.superpixels import grid_side
+from torchsal.ops.superpixels import grid_side
 
 
 def test_slic_on_a_flat_image_is_the_grid(device):

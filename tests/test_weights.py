@@ -21,7 +21,7 @@ def test_a_whole_pth_file_equals_a_cut_safetensors_file(vgg_file, tmp_path, phot
     torch.save(load_file(vgg_file) | {"classifier.0.bias": torch.zeros(4)}, tmp_path / "vgg19.pth")
     whole = torchsal.load("paper-high", weights=tmp_path / "vgg19.pth")
     assert torch.equal(whole(photos[:1]), load("paper-high")(photos[:1]))
-    assert sum(parameter.numel() for parameter in whole.parameters()) == 10_585_152
+    assert sum(parameter.numel() for parameter in whole.held().parameters()) == 10_585_152
 
 
 @pytest.mark.parametrize(
@@ -65,10 +65,21 @@ def test_a_failed_download_names_both_ways_out(tmp_path):
     assert "huggingface.co" in one_line(result, 1) and "--weights" in result.stderr
 
 
-@pytest.mark.parametrize("method", ["dino", "paper-low", "mr", "mfmr", "sr", "ft"])
+@pytest.mark.parametrize("method", ["dinov2", "dino", "paper-low", "mr", "mfmr", "sr", "ft"])
 def test_loading_makes_no_request_once_weights_are_cached_or_not_needed(model, method, monkeypatch):
     attempts = []
     monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda *a, **k: attempts.append(a))
     monkeypatch.setattr(socket.socket, "connect", lambda *a: attempts.append(a))
     torchsal.load(method)
     assert not attempts
+
+
+def test_a_download_asks_for_the_pinned_revision(monkeypatch):
+    asked = []
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *a, **k: asked.append(k["revision"]))
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda url, **k: asked.append(url.split("/")[-2]))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a, **k: asked.append(k["revision"]) or "none")
+    for method, options in ("dinov2", {}), ("dino", {}), ("paper", {"backbone": "vgg16"}):
+        with pytest.raises(torchsal.TorchsalError, match="no such weights file"):
+            torchsal.load(method, **options)
+    assert len(asked) == 9 and len(set(asked)) == 3 and all(len(revision) == 40 for revision in asked)

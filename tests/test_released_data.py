@@ -1,0 +1,57 @@
+"""What users stored with torchsal 0.1.0 still opens. released/ holds what that release gave."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from torch import nn
+
+import torchsal
+from tests.helpers import ROOT, SAMPLES, read_png, same
+from torchsal.ops.resample import resize
+
+RELEASED = ROOT / "tests/released"
+PRIOR_OF_FORMAT_1 = ROOT / "torchsal/methods/dino/label-free.safetensors"
+
+
+def test_a_prior_of_format_1_brings_dino_and_gives_the_maps_it_gave(run, in_empty_folder):
+    assert safe_open(PRIOR_OF_FORMAT_1, "pt").metadata()["format_version"] == "1"
+    shutil.copy(PRIOR_OF_FORMAT_1, "old.safetensors")
+    assert "dino on" in run("detect", SAMPLES, "-o", "maps", "--prior", "old.safetensors").stderr
+    for path, expected in zip(
+        sorted(Path("maps").iterdir()), read_png(RELEASED / "dino-maps.png").chunk(4, 1), strict=True
+    ):
+        assert same(resize(read_png(path)[None, None] / 255, (96, 96))[0, 0], expected / 255), path.name
+
+
+def test_a_prior_of_format_1_saves_as_the_present_one(tmp_path):
+    old = torchsal.Prior.read(PRIOR_OF_FORMAT_1)
+    old.save(tmp_path / "new.safetensors")
+    new = torchsal.Prior.read(tmp_path / "new.safetensors")
+    assert (new.digest, new.settings, new.layout) == (old.digest, old.settings, old.layout)
+    assert torchsal.load(prior=new).name == "dino"
+
+
+def checkpoint(method):
+    shapes = json.loads((RELEASED / "state-dicts.json").read_text())[method]
+    head = {"head.weight": torch.ones(1, 1), "head.bias": torch.ones(1)}
+    return head | {f"prior.{name}": torch.full(shape, 0.5, dtype=torch.bfloat16) for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize("method", ["dino-fast", "paper"])
+def test_a_checkpoint_that_holds_the_weights_loads_strictly_and_whole(model, method):
+    parent = nn.ModuleDict({"head": nn.Linear(1, 1), "prior": model})
+    parent.load_state_dict(checkpoint(method), strict=True)
+    assert parent["head"].bias == 1 and all((weight == 0.5).all() for weight in model.held().parameters())
+    with pytest.raises(RuntimeError, match=r"Unexpected.*prior\.other"):
+        parent.load_state_dict(checkpoint(method) | {"prior.other": torch.ones(1)})
+
+
+def test_a_checkpoint_of_the_former_default_loads_and_says_so(load):
+    parent = nn.ModuleDict({"head": nn.Linear(1, 1), "prior": load("dinov2")})
+    with pytest.warns(UserWarning, match=r'torchsal.load\("dino"\)'):
+        parent.load_state_dict(checkpoint("dino-fast"), strict=True)
+    assert parent["head"].bias == 1
