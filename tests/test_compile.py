@@ -5,6 +5,10 @@ import torch
 
 import torchsal
 from tests.helpers import same
+from torchsal.methods import METHODS
+
+# Methods of one class differ only in their sizes, and tracing takes long.
+ONE_OF_EACH_CLASS = pytest.mark.parametrize("method", {kind: name for name, (kind, _) in METHODS.items()}.values())
 
 
 @pytest.fixture(autouse=True)
@@ -12,11 +16,13 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@ONE_OF_EACH_CLASS
 def test_it_compiles_as_one_graph(model, photos):
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert same(compiled(photos[:2] / 255), model(photos[:2]))
 
 
+@ONE_OF_EACH_CLASS
 def test_it_exports_with_a_dynamic_batch_size(model, photos):
     program = torch.export.export(model, (photos[:2] / 255,), dynamic_shapes=({0: torch.export.Dim("batch")},))
     for batch in photos / 255, photos[:1] / 255:

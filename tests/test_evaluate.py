@@ -209,3 +209,11 @@ def test_several_data_sets_make_one_table(run, tmp_path):
     assert r"T\textbar{}h\%e & \textbf{1.000} & 0.333 \\" in latex and r"\multicolumn{1}{c}{B\_2}" in latex
     assert (tmp_path / "figures/B_2/pr_curves.pdf").read_bytes().startswith(b"%PDF")
     assert json.loads(run(*command, "--json").stdout)["theirs/{set}"]["B_2"]["mae"] == 0.125
+
+
+@pytest.mark.parametrize("dimming", [2, 4, 16])
+def test_a_dim_photo_behind_a_white_object_is_background(tmp_path, dimming):
+    truth = np.kron(TRUTH, np.ones((8, 8), bool))
+    ghost = np.asarray(Image.open(SAMPLES / "coffee.jpg").convert("L").resize(truth.shape[::-1])) // dimming
+    save(tmp_path / "m.png", np.where(truth, np.uint8(255), ghost))
+    assert np.array_equal(torchsal.read_mask("m.png"), truth)

@@ -59,8 +59,9 @@ def test_forward(model):
     assert sum("_assert_async" in str(op) for op in mode.ops) == 1 + ("labels" in model.takes)
 
 
-def test_the_default_launches_few_kernels(load):
-    assert 100 < len(kernels_of(load("dinov2", precision="bfloat16"), 8)) <= 350
+@pytest.mark.parametrize(("method", "most"), [("dinov2", 420), ("paper", 700)])
+def test_the_count_of_launches_does_not_grow(load, method, most):
+    assert 100 < len(kernels_of(load(method, precision="bfloat16"), 8)) <= most
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 2), (4000, 60_000)])

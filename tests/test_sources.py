@@ -173,6 +173,13 @@ def test_a_cut_shard_gives_no_output(run, cut):
     assert result.stdout.startswith("3 done, 0 up to date, 1 failed") and files_in(Path("out")) == ["b.tar"]
 
 
+def test_a_shard_that_holds_earlier_maps_is_still_an_input(detect, run):
+    make_photos(1)
+    detect()
+    write_shard("both.tar", {"0.map.png": Path("out/000.png").read_bytes(), "0.jpg": jpeg(0)})
+    assert run("detect", "both.tar", "-o", "again", *MR).returncode == 0 and "0.png" in offsets("again/both.tar")
+
+
 def test_a_rerun_skips_finished_shards_and_spares_other_ones(detect, run):
     Path("in").mkdir()
     for name in "ab":

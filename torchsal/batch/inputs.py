@@ -12,7 +12,7 @@ from torchsal.errors import FileError, OnError, raise_error, reason
 from torchsal.io.decoding import is_common_image
 from torchsal.io.finding import has_image_suffix, walk
 from torchsal.io.shards import is_shard
-from torchsal.io.stamps import kind_of
+from torchsal.io.stamps import kind_of, read_stamp
 
 Inputs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -132,6 +132,11 @@ def find_listed(line: str, listing: str) -> str:
 
 
 def _kind(path: str) -> str | None:
+    """Name the kind of output that a file is, if it is one."""
+    if has_image_suffix(path) or is_shard(path):
+        stamp = read_stamp(path)
+        # A user's own shard may hold torchsal's maps, with their stamps.
+        return stamp.kind if stamp and (stamp.kind == "shard") == is_shard(path) else None
     try:
         return kind_of(Path(path))
     except OSError:  # reading it as a photo will name the cause

@@ -32,7 +32,11 @@ def read_mask(path: str | os.PathLike[str], mask_kind: MaskKind = "auto") -> Mas
         if mask_kind == "auto" and picture.mode[0] not in "IF" and looks_like_photo(picture):
             raise UsageError("it looks like a photo. Masks come first, and --mask-kind graded takes very soft ones")
         values = _values(picture, mask_kind)
-        return object_of(values, "graded" if lossy and mask_kind == "auto" else mask_kind)
+        if lossy and mask_kind == "auto" and values.dtype != bool:
+            # No id survives JPEG's noise, and the object may be dim.
+            brightest = int(values.max())
+            return object_of(values, "graded") if brightest > 128 + 3 * _NOISE else values > max(brightest // 2, _NOISE)
+        return object_of(values, mask_kind)
     except UsageError as error:
         raise FileError(f"cannot use {path} as a mask: {error}") from None
 
@@ -58,6 +62,13 @@ def looks_like_photo(picture: Image.Image) -> bool:
     grey = glimpse.mean(-1).astype(np.uint8).ravel()
     counts = np.bincount(grey, minlength=256)
     if np.count_nonzero(counts) <= _MOST_LEVELS:
+        return False
+    # Some of DUTS's masks have a dim copy of their photo behind the white object.
+    if (
+        not _is_coloured(glimpse)
+        and counts[255] > 0.05 * len(grey)
+        and counts[100 : 255 - _NOISE].sum() < counts[255] / 4
+    ):
         return False
     # What is neither black nor white, nor in a flat region.
     varying = np.diff(grey, append=0) != 0

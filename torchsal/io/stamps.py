@@ -20,7 +20,8 @@ _SEARCHED = 4096
 # Plain words, so that every container's text field holds them unescaped.
 _STAMP = re.compile(rb"torchsal-stamp/(\d+) ([a-z-]+) (\w+) (\w+) (\w+) (\w+) (\w+)")
 _PNG_START = b"\x89PNG\r\n\x1a\n"
-_ENDS = {_PNG_START[:2]: b"IEND\xaeB`\x82", b"\xff\xd8": b"\xff\xd9", b'{"': b"}\n"}
+_JPEG_START = b"\xff\xd8"
+_ENDS = {_PNG_START[:2]: b"IEND\xaeB`\x82", _JPEG_START: b"\xff\xd9", b'{"': b"}\n"}
 
 
 class Stamp(NamedTuple):
@@ -151,6 +152,9 @@ def _search(file: Any) -> tuple[int, bytes]:
     """Find a stamp near either end of a file."""
     for offset in 0, max(file.seek(0, os.SEEK_END) - _SEARCHED, 0):
         file.seek(offset)
-        if match := _STAMP.search(file.read(_SEARCHED)):
+        if match := _STAMP.search(part := file.read(_SEARCHED)):
             return offset + match.start(), match.group()
+        # Every photo of a folder comes through here, and a JPEG's stamp is at its start.
+        if part.startswith(_JPEG_START):
+            break
     return 0, b""

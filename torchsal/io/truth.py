@@ -85,8 +85,8 @@ def _is_outline(band: Mask, around: Mask) -> bool:
         pairs = (first[1:], second[:-1]), (first[:-1], second[1:]), (first.T[1:], second.T[:-1])
         return sum(int(np.count_nonzero(a & b)) for a, b in (*pairs, (first.T[:-1], second.T[1:])))
 
-    inner = contact(around, band)
-    return bool(inner > 3 * contact(around, background) and 3 * inner > contact(band, background) > 0)
+    inner, outer = contact(around, band), contact(band, background)
+    return inner > 3 * contact(around, background) and inner < 3 * outer and outer < 3 * inner
 
 
 def _are_shares(values: list[float]) -> bool:

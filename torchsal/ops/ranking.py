@@ -1,5 +1,7 @@
 """Manifold ranking: spread seeds over a graph by solving (D - αW) f = y."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -81,8 +83,8 @@ def rescale(values: Tensor, present: Tensor | None = None) -> Tensor:
         return rescale(values.gather(1, nodes[..., None].expand_as(values))) * present[..., None].to(values.dtype)
     low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
     # A range this small beside the values is rounding noise.
-    varies = high - low > 1e-5 * high.abs()
-    return (values - low) * (varies / torch.where(varies, high - low, 1))
+    span = high - low
+    return (values - low) / span.masked_fill(span <= 1e-5 * high.abs(), math.inf)
 
 
 def share_of_best(values: Tensor) -> Tensor:

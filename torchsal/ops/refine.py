@@ -68,14 +68,14 @@ def diffuse(
     nearest = differences.amin((0, 3, 4), keepdim=True)
     # The floor keeps the weights clear of subnormal numbers, which are slow on CPUs.
     weights = differences.sub_(nearest).div_(-temperature).clamp_(min=-30).exp_()
-    totals = weights.sum((0, 3, 4))
+    weights.div_(weights.sum((0, 3, 4), keepdim=True))
     maps = resize(maps, (height, width))
     for _ in range(rounds):
         first, *others = neighbours(maps)
         weighted = weights[0] * first
         for weight, shifts in zip(weights[1:], others, strict=True):
             weighted.addcmul_(weight, shifts)
-        maps = weighted.sum((2, 3)).div_(totals)
+        maps = weighted.sum((2, 3))
     return maps
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchsal.errors import FileError, OnError
+from torchsal.features.colour import to_lab
 from torchsal.features.network import network_dtype
 from torchsal.fitting.dinov2.pictures import SIDE
 from torchsal.fitting.dinov2.tables import Table
@@ -19,11 +20,11 @@ from torchsal.inference.stream import Task, stream
 from torchsal.io.stamps import digest, state_of
 from torchsal.methods import Options, load
 from torchsal.methods.dinov2.head import Head
-from torchsal.methods.dinov2.method import refine
+from torchsal.methods.dinov2.method import refine, to_chance
 from torchsal.methods.prior import Prior
 from torchsal.ops.resample import resize
 
-FIRST_ROUND, LAST_ROUND = Schedule(epochs=1), Schedule(epochs=4)
+FIRST_ROUND, LAST_ROUND = Schedule(epochs=0.35, batch_size=8), Schedule(epochs=3.5)
 TUNING = Schedule(epochs=6, batch_size=8, matrix_rate=0.002, other_rate=0.0005, weight_decay=0)
 """For a head that is fitted already."""
 HALF_TRUST = 4
@@ -31,6 +32,13 @@ HALF_TRUST = 4
 HELD_OUT_SHARE, MOST_HELD_OUT = 5, 200
 """Every so-manieth photo with a mask is held out, up to this many."""
 TEACHER_SHARE = 0.5
+SIZE_POWERS = {"teacher": 1.25, "masks": 0.75}
+"""From scratch, a photo is shown in inverse proportion to this power of its label's area. Most photos have one large
+object, and a teacher's large labels are also the ones that take in the scenery."""
+SMALL_AREA = 0.07
+"""A smaller label counts as this large."""
+PICTURES_WITH_MASKS = 0.5
+"""Masks need fewer composed pictures than a teacher's maps do."""
 _STANDARDISING_PHOTOS = 64
 
 
@@ -67,7 +75,8 @@ class Fit:
         if unknown or (self.start is None and not self.photos.masks):
             labels = self.relabel(self.trained(samples, labels, FIRST_ROUND), labels, unknown or known)
             # The labelled photos keep at least half of the say.
-            samples = samples * max(len(unknown) // len(samples), 1) + [(self.whole, index) for index in unknown]
+            say = min(len(samples) / max(len(unknown), 1), 1)
+            samples += [Sample(self.whole, photo, say) for photo in unknown]
         trust = 1.0 if self.start is None else len(known) / (len(known) + HALF_TRUST)
         learned = self.trained(samples, labels, LAST_ROUND).state_dict()
         self.head.load_state_dict({name: own.lerp(learned[name], trust) for name, own in initial.state_dict().items()})
@@ -82,13 +91,27 @@ class Fit:
 
     def samples(self, readable: Sequence[int], known: Sequence[int], labels: Table) -> list[Sample]:
         """Describe the photos, and list every view of the known ones and every picture made from them."""
-        self.whole, (small, shown), is_known = self.store.whole(), self.store.small(readable), set(known)
-        made = self.store.windows(known, labels), *self.store.pictures(known, labels)
+        self.whole, (small, shown), weights = (
+            self.store.whole(),
+            self.store.small(readable),
+            self.weights(known, labels),
+        )
+        pictures = self.store.pictures(known, labels, PICTURES_WITH_MASKS if self.photos.masks else 1)
+        made = self.store.windows({photo: weight**0.5 for photo, weight in weights.items()}, labels), *pictures
         return [
-            *((self.whole, photo) for photo in known),
-            *((small, row) for row, photo in enumerate(shown) if photo in is_known),
-            *((table, row) for table in made for row in range(len(table))),
+            *(Sample(self.whole, photo, weight) for photo, weight in weights.items()),
+            *(Sample(small, row, weights[photo]) for row, photo in enumerate(shown) if photo in weights),
+            *(Sample(table, row) for table in made for row in range(len(table))),
         ]
+
+    def weights(self, photos: Sequence[int], labels: Table) -> dict[int, float]:
+        """Say how often to show each photo. The mean is 1."""
+        power = 0 if self.start else SIZE_POWERS["masks" if self.photos.masks else "teacher"]
+        areas = [int((labels.read([photo])["label"] > 127).sum()) / SIDE**2 for photo in photos]
+        # A teacher that finds nothing in a photo has most likely failed.
+        weights = [max(area, SMALL_AREA) ** -power if area else 1.0 for area in areas]
+        mean = sum(weights) / len(weights)
+        return {photo: round(weight / mean, 4) for photo, weight in zip(photos, weights, strict=True)}
 
     def masks(self) -> Table:
         """Keep the user's masks, and zeros for the photos that have none."""
@@ -121,7 +144,7 @@ class Fit:
     def trained(self, samples: Sequence[Sample], labels: Table, schedule: Schedule) -> Head:
         """Train a copy of the head."""
         head, schedule = copy.deepcopy(self.head), schedule if self.start is None else TUNING
-        names = [(table.path.name, index) for table, index in samples]
+        names = [(table.path.name, *rest) for table, *rest in samples]
         source = digest(names, labels.path.name, dataclasses.astuple(schedule), self.start and self.start.digest)
         train(head, samples, labels, schedule, self.store, self.store.path("head", source))
         return head
@@ -154,5 +177,5 @@ class Fit:
         for part in (photos[start : start + size] for start in range(0, len(photos), size)):
             rows = {name: values.to(device) for name, values in self.whole.read(part).items()}
             with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-                chance = head(standardised(head, rows, dtype), rows["cues"].to(dtype)).sigmoid()
-            yield part, resize(refine(chance, rows["pixels"] / 255), (SIDE, SIDE)).cpu()
+                logits = head(standardised(head, rows, dtype), rows["cues"].to(dtype))
+            yield part, resize(refine(to_chance(logits), to_lab(rows["pixels"] / 255)), (SIDE, SIDE)).cpu()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +22,6 @@ from torchsal.methods.dinov2.head import CELLS, Head
 from torchsal.methods.dinov2.hinting import hint_cues
 from torchsal.ops.resample import crop, resize, resize_nearest
 
-Sample = tuple[Table, int]
-
 HINTED = {"whole": (0.12, 0.3), "small": (0.25, 0.5), "windows": (0.5, 0.7), "touching": (0.75, 0.2)}
 """For each kind of view, how often it gets hints, and how often those are a box."""
 OTHERS_HINTED = 0.35, 0.2
@@ -31,14 +30,23 @@ _WARM_UP = 0.05
 _SAVE_EVERY_S = 60
 
 
+class Sample(NamedTuple):
+    """A row of a table."""
+
+    table: Table
+    row: int
+    weight: float = 1.0
+    """How often it is shown in an epoch, on average."""
+
+
 @dataclass(frozen=True)
 class Schedule:
     """How long and how fast to train."""
 
-    epochs: int
+    epochs: float
     batch_size: int = 16
-    matrix_rate: float = 0.01
-    other_rate: float = 0.002
+    matrix_rate: float = 0.012
+    other_rate: float = 0.003
     weight_decay: float = 0.1
 
 
@@ -109,22 +117,25 @@ def _loss(head: Head, batch: Rows, dtype: torch.dtype) -> Tensor:
 
 
 def _batches(samples: Sequence[Sample], schedule: Schedule) -> list[list[Sample]]:
-    """Shuffle the samples into batches of one size of grid each."""
-    chance, batches = Random(0), []
-    for _ in range(schedule.epochs):
-        by_grid: dict[object, list[Sample]] = {}
-        for sample in chance.sample(samples, len(samples)):
-            by_grid.setdefault(sample[0].dtype["cues"], []).append(sample)
-        size = schedule.batch_size
-        epoch = [alike[start : start + size] for alike in by_grid.values() for start in range(0, len(alike), size)]
-        batches += chance.sample(epoch, len(epoch))
-    return batches
+    """Spread each sample's showings evenly over the run, in batches of one size of grid each."""
+    chance, showings = Random(0), []
+    for sample in samples:
+        count = int(sample.weight * schedule.epochs + chance.random())
+        showings += [((turn + chance.random()) / count, sample) for turn in range(count)]
+    batches: list[list[Sample]] = []
+    filling: dict[object, list[Sample]] = {}
+    for _, sample in sorted(showings, key=lambda showing: showing[0]):
+        grid = sample.table.dtype["cues"]
+        filling.setdefault(grid, []).append(sample)
+        if len(filling[grid]) == schedule.batch_size:
+            batches.append(filling.pop(grid))
+    return batches + list(filling.values())
 
 
 def _load(samples: list[Sample], labels: Table, chance: Random) -> Rows:
     """Read a batch with its labels, and make up hints for some of it. Those samples come first."""
     hinted, plain = [], []
-    for table, index in samples:
+    for table, index, _ in samples:
         row = table.read([index])
         size = (CELLS * math.isqrt(row["cues"].shape[1]),) * 2
         if "label" in row:

@@ -1,5 +1,7 @@
 """The photos, their labels and their views, each kept on disk under a name that says what it was made from."""
 
+import bisect
+import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -26,7 +28,7 @@ from torchsal.runtime.threads import Workers
 SUFFIX = ".torchsal-rows"
 SMALL_SIDE = FastDinoV2Settings.glance_size
 LABEL_SIZE = SIDE // 2, SIDE // 2
-WINDOWS, SMALL_VIEWS = 0.22, 0.12
+WINDOWS, SMALL_VIEWS = 0.16, 0.12
 """How many of each there are for each photo."""
 FEW_PHOTOS = 150
 """A smaller set gets as many views as this, up to `MOST_VIEWS` times its own share."""
@@ -106,12 +108,13 @@ class Store:
 
         return self._views("small", digest(list(photos)), SMALL_SIDE, count, view), chosen
 
-    def windows(self, photos: Sequence[int], labels: Table) -> Table:
-        """Describe windows around the objects of some photos, mostly mirrored, as a second look or a box gives them."""
+    def windows(self, weights: dict[int, float], labels: Table) -> Table:
+        """Describe windows around the objects of photos drawn by weight, as a second look or a box gives them."""
+        photos, ends = list(weights), list(itertools.accumulate(weights.values()))
         count = _count(WINDOWS, len(photos))
 
         def view(index: int) -> Rows:
-            photo, chance = photos[index * len(photos) // count], random.Random(index)
+            photo, chance = photos[bisect.bisect(ends, (index + 0.5) / count * ends[-1])], random.Random(index)
             box = enclose((labels.read([photo])["label"] > 127).float())
             window = window_around(box, chance.uniform(0.05, 0.25), chance.uniform(0, 0.05), chance.uniform(0.1, 0.3))
             window = window[:, [2, 1, 0, 3]] if chance.random() < 0.8 else window
@@ -119,10 +122,10 @@ class Store:
             image = resize(crop(pixels, window, (2 * SIDE, 2 * SIDE)), (SIDE, SIDE))
             return {"image": image, "photo": torch.tensor([photo]), "window": window}
 
-        return self._views("windows", digest(labels.path.name, list(photos)), SIDE, count, view)
+        return self._views("windows", digest(labels.path.name, weights), SIDE, count, view)
 
-    def pictures(self, photos: Sequence[int], labels: Table) -> list[Table]:
-        """Describe composed pictures of every kind, which keep their own labels."""
+    def pictures(self, photos: Sequence[int], labels: Table, amount: float) -> list[Table]:
+        """Describe composed pictures of every kind, which keep their own labels. `amount` scales their number."""
 
         def view(kind: Callable[[Picture], None], index: int) -> Rows:
             chance = random.Random(f"{kind.__name__} {index}")
@@ -138,7 +141,9 @@ class Store:
         own: Fields = dict.fromkeys(("label", "ids"), ("u1", (1, *LABEL_SIZE)))
         source = digest(labels.path.name, list(photos))
         return [
-            self._views(kind.__name__, source, SIDE, _count(share, len(photos)), lambda i, k=kind: view(k, i), own)  # type: ignore[misc]
+            self._views(
+                kind.__name__, source, SIDE, _count(share * amount, len(photos)), lambda i, k=kind: view(k, i), own
+            )  # type: ignore[misc]
             for kind, share in KINDS.items()
         ]
 
@@ -162,12 +167,13 @@ class Store:
 
         def rows(missing: range) -> Iterator[Rows]:
             for batch in joined(self.workers.map(view, missing, self.batch_size), self.batch_size):
-                patches, _ = describe(self.network, stretch_contrast(batch.pop("image").to(self.network.device)))
+                images = stretch_contrast(batch.pop("image").to(self.network.device))
+                patches, pixels = describe(self.network, images)[0], to_bytes(F.avg_pool2d(images, 2))
                 # Eight bits for each channel's own range halve the disk and lose nothing that shows.
                 offset = patches.features.mean(1, keepdim=True)
                 centred = patches.features - offset
                 step = centred.abs().amax(1, keepdim=True).clamp(min=1e-6) / 127
-                described = {"offset": offset, "step": step, "cues": patches.cues, "pixels": to_bytes(patches.pixels)}
+                described = {"offset": offset, "step": step, "cues": patches.cues, "pixels": pixels}
                 yield batch | described | {"features": centred.div_(step).round_().to(torch.int8)}
 
         action = f"describing {name.replace('_', ' ')}"

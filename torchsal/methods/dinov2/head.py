@@ -18,21 +18,24 @@ _PLACES = 5
 
 
 class Layer(nn.Module):
-    """Attention over all patches, a depthwise convolution over neighbours, and a two-layer network."""
+    """Attention over the whole grid, pooled 2 x 2, a depthwise convolution over neighbours, and a two-layer network."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.norm, self.qkv, self.mix = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.norm, self.mix = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.query, self.key_value = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2 * WIDTH)
         self.local = nn.Conv2d(WIDTH, WIDTH, 3, padding=1, groups=WIDTH)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH)
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, WIDTH)
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Update (B, N, WIDTH) tokens."""
-        query, key, value = self.qkv(self.norm(tokens)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        attention = (query * query.shape[-1] ** -0.5 @ key.contiguous().mT).softmax(-1)
-        tokens = tokens + self.mix((attention @ value).transpose(1, 2).flatten(2))
+        normed = self.norm(tokens)
+        pooled = F.avg_pool2d(_as_image(normed), 2, ceil_mode=True).flatten(2).mT
+        key, value = self.key_value(pooled).unflatten(-1, (2, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        query = self.query(normed).unflatten(-1, (HEADS, -1)).transpose(1, 2)
+        tokens = tokens + self.mix(_attend(query, key, value).transpose(1, 2).flatten(2))
         tokens = tokens + self.local(_as_image(tokens)).flatten(2).mT
         return tokens + self.mlp(tokens)
 
@@ -45,15 +48,15 @@ class Head(nn.Module):
         shape = len(BLOCKS), DINOV2.width
         self.mean, self.deviation = (nn.Parameter(torch.ones(shape), requires_grad=False) for _ in range(2))
         self.from_features = nn.Linear(math.prod(shape), WIDTH)
-        self.from_cues = nn.Sequential(nn.Linear(CUES, WIDTH // 2), nn.GELU(), nn.Linear(WIDTH // 2, WIDTH))
+        self.from_cues = nn.Sequential(nn.Linear(CUES, WIDTH // 2), nn.ReLU(), nn.Linear(WIDTH // 2, WIDTH))
         # With no bias, empty hints add nothing.
         self.from_hints = nn.Sequential(
-            nn.Linear(HINT_CUES, WIDTH // 2, bias=False), nn.GELU(), nn.Linear(WIDTH // 2, WIDTH, bias=False)
+            nn.Linear(HINT_CUES, WIDTH // 2, bias=False), nn.ReLU(), nn.Linear(WIDTH // 2, WIDTH, bias=False)
         )
         self.places = nn.Parameter(torch.zeros(1, WIDTH, _PLACES, _PLACES))
         self.layers = nn.Sequential(*(Layer() for _ in range(LAYERS)))
         self.to_cells = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, CELLS**2)
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, CELLS**2)
         )
 
     def standardise(self, features: Tensor) -> Tensor:
@@ -70,6 +73,13 @@ class Head(nn.Module):
         if hint_cues is not None:
             tokens = tokens + self.from_hints(hint_cues)
         return F.pixel_shuffle(_as_image(self.to_cells(self.layers(tokens))), CELLS).float()
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if query.is_cpu and query.dtype == torch.bfloat16:
+        # When fitting on a CPU, the fused kernel takes twice as long as the plain products.
+        return (query @ (key * key.shape[-1] ** -0.5).mT).softmax(-1) @ value
+    return F.scaled_dot_product_attention(query, key, value)
 
 
 def _as_image(tokens: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchsal.features.colour import stretch_contrast, to_lab
+from torchsal.features.colour import stretch_contrast
 from torchsal.features.dino import DinoV2Tokens
 from torchsal.features.vit import DINOV2
 from torchsal.methods.base import Stages
@@ -19,6 +19,7 @@ from torchsal.ops.refine import diffuse
 from torchsal.ops.resample import crop, enclose, feathered, resize, uncrop, window_around
 
 DIFFUSION_ROUNDS, DIFFUSION_DISTANCES = 4, (1, 2, 4)
+SOFTENING = 2.0
 STEEPNESS = 16.0
 WINDOW_FROM = 0.25
 """The window holds all that has this share of the highest chance."""
@@ -110,12 +111,12 @@ class DinoV2(LearnedDetector):
         logits = self.prior(features, patches.cues, None if hints is None else hint_cues(features, hints))
         if earlier is not None:
             logits = torch.lerp(logits, resize(earlier[0], logits.shape[2:]), earlier[1])
-        chance = logits.sigmoid()
+        chance = to_chance(logits)
         stages = {"features": as_grid(patches.features[:, :, -1])}
         for index, graph in enumerate(GRAPHS):
             stages[f"{graph}: border ranks"] = as_grid(ranks[:, index])
             stages[f"{graph}: border prior"] = as_grid(patches.cues[..., 2 * index, None])
-        return stages | {"chance": chance, "refined": refine(chance, patches.pixels)}, logits
+        return stages | {"chance": chance, "refined": refine(chance, patches.lab)}, logits
 
     def sharpen(self, scores: Tensor) -> Tensor:
         """Pass scores through a sigmoid about 0.5, whose ends round to 0 and 255."""
@@ -155,9 +156,14 @@ class FineDinoV2(DinoV2):
         }
 
 
-def refine(chance: Tensor, pixels: Tensor) -> Tensor:
-    """Move the edges of (B, 1, h, w) chances on to those of (B, 3, H, W) RGB."""
-    return diffuse(chance, to_lab(pixels), DIFFUSION_ROUNDS, DIFFUSION_DISTANCES)
+def to_chance(logits: Tensor) -> Tensor:
+    """Undo the overconfidence that fitting for IoU gives the head."""
+    return (logits / SOFTENING).sigmoid()
+
+
+def refine(chance: Tensor, lab: Tensor) -> Tensor:
+    """Move the edges of (B, 1, h, w) chances on to those of (B, 3, H, W) Lab."""
+    return diffuse(chance, lab, DIFFUSION_ROUNDS, DIFFUSION_DISTANCES)
 
 
 def choose_window(chance: Tensor) -> Tensor:

@@ -31,22 +31,30 @@ class Patches(NamedTuple):
     """(B, N, len(BLOCKS), 384)."""
     cues: Tensor
     """(B, N, CUES), which say nothing of what kind of thing a patch shows. Each graph's two come first."""
-    pixels: Tensor
-    """(B, 3, S / 2, S / 2) RGB in [0, 1]."""
+    lab: Tensor
+    """(B, 3, S / 2, S / 2)."""
 
 
 def describe(network: DinoV2Tokens, images: Tensor) -> tuple[Patches, Tensor]:
     """Describe (B, 3, S, S) RGB in [0, 1]. Also give the (B, len(GRAPHS), N, 4) rankings from the borders."""
     features, class_token, attention = network.forward(images, BLOCKS, ATTENDING)
     pixels = F.avg_pool2d(images, 2)
-    ranks = rank_from_borders(features, to_lab(F.avg_pool2d(pixels, DINOV2.patch // 2)).flatten(2).mT)
+    # The pixels and the patches' means share one conversion, which is two dozen kernels.
+    colours = torch.cat([pixels.flatten(2), F.avg_pool2d(pixels, DINOV2.patch // 2).flatten(2)], dim=2)
+    lab, patch_lab = to_lab(colours[..., None])[..., 0].split(
+        [colours.shape[2] - features.shape[1], features.shape[1]], 2
+    )
+    ranks = rank_from_borders(features, patch_lab.mT)
     # Eq. 5 tells the order of the patches, and the logarithm how far the best is from any border at all.
     reached = 1 + (ranks.sum(-1, keepdim=True) + 0.001).log() / 3
     rankings = torch.cat([border_prior(ranks), reached], dim=-1).float().unflatten(0, (len(GRAPHS), -1))
-    likeness = F.cosine_similarity(features[:, :, -1], class_token, dim=-1)[..., None]
+    last = features[:, :, -1]
+    likeness = last @ F.normalize(class_token, dim=-1).mT / last.norm(dim=-1, keepdim=True)
     attended = (attention * features.shape[1] + 0.02).log() / 2
     cues = torch.cat([*rankings, 3 * likeness, attended], dim=-1)
-    return Patches(features, cues, pixels), ranks.unflatten(0, (len(GRAPHS), -1)).transpose(0, 1)
+    return Patches(features, cues, lab.unflatten(2, pixels.shape[2:])), ranks.unflatten(0, (len(GRAPHS), -1)).transpose(
+        0, 1
+    )
 
 
 def rank_from_borders(features: Tensor, lab: Tensor) -> Tensor:
