@@ -26,14 +26,19 @@ def main():
     parser.add_argument("--step", type=int, default=1, help="take every so many photos")
     arguments = parser.parse_args()
     with variants(["dinov2"]) as models:
-        describe, scores = dinov2.describe, {(c, name): torchsal.metrics.Accumulator() for c in CHANGES for name in models}
+        describe, scores = (
+            dinov2.describe,
+            {(c, name): torchsal.metrics.Accumulator() for c in CHANGES for name in models},
+        )
         for photo, mask in load_pairs(p for folder in arguments.datasets for p in read_dataset(folder, arguments.step)):
             for (change, name), accumulator in scores.items():
                 dinov2.describe = functools.partial(flattened, describe, CHANGES[change])
                 accumulator.update(models[name](photo).maps, mask)
     print_row("Taken away: maxF / IoU", *models, header=True)
     for change in CHANGES:
-        print_row(change, *(figures(scores[change, name].compute()[key] for key in ("max_f", "iou")) for name in models))
+        print_row(
+            change, *(figures(scores[change, name].compute()[key] for key in ("max_f", "iou")) for name in models)
+        )
 
 
 if __name__ == "__main__":

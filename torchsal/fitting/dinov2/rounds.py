@@ -13,18 +13,18 @@ from torchsal.features.colour import to_lab
 from torchsal.features.network import network_dtype
 from torchsal.fitting.dinov2.pictures import SIDE
 from torchsal.fitting.dinov2.tables import Table
-from torchsal.fitting.dinov2.training import Sample, Schedule, standardised, train
+from torchsal.fitting.dinov2.training import Sample, Schedule, run_head, standardised, train
 from torchsal.fitting.dinov2.views import Store
 from torchsal.fitting.photos import Photos
 from torchsal.inference.stream import Task, stream
 from torchsal.io.stamps import digest, state_of
 from torchsal.methods import Options, load
 from torchsal.methods.dinov2.head import Head
-from torchsal.methods.dinov2.method import refine, to_chance
+from torchsal.methods.dinov2.method import refine, soften
 from torchsal.methods.prior import Prior
 from torchsal.ops.resample import resize
 
-FIRST_ROUND, LAST_ROUND = Schedule(epochs=0.35, batch_size=8), Schedule(epochs=3.5)
+FIRST_ROUND, LAST_ROUND = Schedule(epochs=0.35, batch_size=8), Schedule(epochs=3)
 TUNING = Schedule(epochs=6, batch_size=8, matrix_rate=0.002, other_rate=0.0005, weight_decay=0)
 """For a head that is fitted already."""
 HALF_TRUST = 4
@@ -176,6 +176,5 @@ class Fit:
         dtype = network_dtype("auto", device)
         for part in (photos[start : start + size] for start in range(0, len(photos), size)):
             rows = {name: values.to(device) for name, values in self.whole.read(part).items()}
-            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-                logits = head(standardised(head, rows, dtype), rows["cues"].to(dtype))
-            yield part, resize(refine(to_chance(logits), to_lab(rows["pixels"] / 255)), (SIDE, SIDE)).cpu()
+            logits = run_head(head, standardised(head, rows, dtype), rows["cues"])
+            yield part, resize(refine(soften(logits), to_lab(rows["pixels"] / 255)), (SIDE, SIDE)).cpu()

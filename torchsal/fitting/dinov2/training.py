@@ -103,13 +103,19 @@ def standardised(head: Head, rows: Rows, dtype: torch.dtype, kept: Tensor | floa
     return rows["features"].to(dtype).mul_(step.to(dtype)).add_(offset.to(dtype))
 
 
+def run_head(head: Head, features: Tensor, cues: Tensor, hint_cues: Tensor | None = None) -> Tensor:
+    """Give the head's logits, in the precision of the features."""
+    # Within an outer autocast, even a disabled one, the cache would keep the weights of the first step for good.
+    with torch.autocast(features.device.type, torch.bfloat16, features.dtype == torch.bfloat16, cache_enabled=False):
+        return head(features, cues.to(features.dtype), hint_cues)
+
+
 def _loss(head: Head, batch: Rows, dtype: torch.dtype) -> Tensor:
     """Cross-entropy, and each picture's soft IoU, by which a small object counts as much as a large one."""
     features, cues = standardised(head, batch, dtype, batch["kept"]), None
     if hinted := len(batch["hints"]):
         cues = F.pad(hint_cues(features[:hinted], batch["hints"]), (0, 0, 0, 0, 0, len(features) - hinted))
-    with torch.autocast(features.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-        logits = head(features, batch["cues"].to(dtype), cues)
+    logits = run_head(head, features, batch["cues"], cues)
     chance, label = logits.sigmoid(), batch["label"]
     overlap, slack = (chance * label).sum((1, 2, 3)), label[0].numel() / 1000
     iou = (overlap + slack) / ((chance + label).sum((1, 2, 3)) - overlap + slack)

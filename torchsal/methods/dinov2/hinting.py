@@ -6,13 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchsal.ops.graph import patch_distances
+from torchsal.methods.dinov2.patches import CENTRING
+from torchsal.ops.graph import as_grid, patch_affinity, patch_distances
 from torchsal.ops.hints import connected_to, hinted_box
-from torchsal.ops.resample import inside
+from torchsal.ops.ranking import Ranker, share_of_best
+from torchsal.ops.resample import inside, resize
 
 HINT_CUES = 10
 _REACHES = 1.0, 4.0
 """The distances, in twentieths of the side, over which a click's two cues of nearness fall by a factor of e."""
+_CLICK_ALPHA, _CLICK_STEEPNESS = 0.95, 6.0
+_SAME_OBJECT = 0.22
+"""The share of the best ranking from a click below which a patch is of another object."""
 _SALIENT = 0.5
 _RIM = 2
 
@@ -41,6 +46,28 @@ def hint_cues(features: Tensor, hints: Tensor) -> Tensor:
     return 3 * torch.cat([*nearness, likeness, given[:, None, :1].expand_as(outside), outside], dim=-1)
 
 
+def near_clicks(logits: Tensor, features: Tensor, hints: Tensor) -> Tensor:
+    """Where an image has clicks on the object, lower the logits of what ranks far from them.
+
+    The head has learned that what an object rests on is often part of it, and a click says otherwise.
+    """
+    clicked = F.adaptive_max_pool2d(hints[:, :1], math.isqrt(features.shape[1])).flatten(2).mT
+    things = features[:, :, -1]
+    ranker = Ranker(patch_affinity(things - CENTRING * things.mean(1, keepdim=True)), _CLICK_ALPHA)
+    # A click reaches only the part under it. Ranking again from that part reaches the whole object.
+    part = torch.maximum(share_of_best(ranker.average(clicked) * (1 - clicked)), clicked)
+    whole = resize(
+        as_grid(share_of_best(ranker.average(part.clamp(max=0.5)))).float(), (logits.shape[2], logits.shape[3])
+    )
+    most = _CLICK_STEEPNESS * (whole.clamp(min=1e-6) / _SAME_OBJECT).log()
+    return torch.where(has_click(hints), torch.minimum(logits, most), logits)
+
+
+def has_click(hints: Tensor) -> Tensor:
+    """Say, as (B, 1, 1, 1), which images have a click on the object."""
+    return hints[:, :1].amax((2, 3), keepdim=True) > 0
+
+
 def keep_clicked(scores: Tensor, hints: Tensor) -> Tensor:
     """Where an image has clicks on the object, keep only the regions of its (B, 1, h, w) scores that hold one."""
     size = 2 * _RIM + 1
@@ -49,4 +76,4 @@ def keep_clicked(scores: Tensor, hints: Tensor) -> Tensor:
     kept = connected_to(scores > _SALIENT, F.max_pool2d(clicks, size, 1, _RIM) > 0)
     # The soft rim stays, but no part of a neighbour that lies in it.
     kept = kept | (F.max_pool2d(kept.float(), size, 1, _RIM) > 0) & (scores <= _SALIENT)
-    return scores * (kept | (clicks.amax((2, 3), keepdim=True) == 0))
+    return scores * (kept | ~has_click(hints))

@@ -10,7 +10,7 @@ from torchsal.features.dino import DinoV2Tokens
 from torchsal.features.vit import DINOV2
 from torchsal.methods.base import Stages
 from torchsal.methods.dinov2.head import LAYOUT, Head
-from torchsal.methods.dinov2.hinting import hint_cues, keep_clicked
+from torchsal.methods.dinov2.hinting import has_click, hint_cues, keep_clicked, near_clicks
 from torchsal.methods.dinov2.patches import GRAPHS, describe
 from torchsal.methods.learned import LearnedDetector, LearnedSettings
 from torchsal.methods.prior import find_prior
@@ -26,8 +26,10 @@ WINDOW_FROM = 0.25
 WINDOW_MARGIN = 0.1, 0.04
 """On each side: a share of the object's extent, and one of the frame."""
 SMALLEST_WINDOW = 0.25
-LOOK_SHARE = 0.5, 0.8
+LOOK_SHARE = 0.6, 0.9
 """The second look's part in the logits, where its window is the whole frame and where it is a point."""
+CALIBRATIONS = (-3.8, 0.99, -2.55, -1.53, -0.1), (-3.8, 0.99, -2.55, -1.53, -0.1)
+"""For a prior fitted with no masks, and for one fitted with them."""
 FEATHER = 0.05
 """Over this share of the window, its result fades into the glance's, so that its edge cuts nothing."""
 
@@ -74,7 +76,7 @@ class FineDinoV2Settings(DinoV2Settings):
 
 
 class DinoV2(LearnedDetector):
-    """One pass over the whole photo."""
+    """One pass over the whole photo, and a second only for a click."""
 
     settings: DinoV2Settings
     network: DinoV2Tokens
@@ -85,16 +87,19 @@ class DinoV2(LearnedDetector):
         with torch.device("meta"):
             head = Head()
         super().__init__(settings, network, prior, head, LAYOUT)
+        self.calibration = CALIBRATIONS[prior.settings.get("labels") == "masks"]
 
     def stages(self, images: Tensor, hints: Tensor | None, labels: Tensor | None) -> Stages:
         """Rank, fuse, refine."""
-        stages = self.find(images, hints)
+        stages, logits = self.survey(resize(images, (self.settings.glance_size,) * 2), hints)
+        if (wanted := self.wants_second_look(hints)) is not None:
+            stages = self.look_again(images, hints, stages, logits, wanted)
         scores = stages["refined"] if hints is None else keep_clicked(stages["refined"], hints)
         return stages | {"map": resize(scores, (images.shape[2], images.shape[3]))}
 
-    def find(self, images: Tensor, hints: Tensor | None) -> Stages:
-        """Give the steps up to "refined", the scores of every object."""
-        return self.survey(resize(images, (self.settings.glance_size,) * 2), hints)[0]
+    def wants_second_look(self, hints: Tensor | None) -> Tensor | float | None:
+        """Say which images get one, or None if none can. Whoever clicks wants the best answer, not the quickest."""
+        return None if hints is None else has_click(hints)
 
     def survey(
         self, images: Tensor, hints: Tensor | None, earlier: tuple[Tensor, Tensor] | None = None
@@ -111,53 +116,56 @@ class DinoV2(LearnedDetector):
         logits = self.prior(features, patches.cues, None if hints is None else hint_cues(features, hints))
         if earlier is not None:
             logits = torch.lerp(logits, resize(earlier[0], logits.shape[2:]), earlier[1])
-        chance = to_chance(logits)
+        if hints is not None:
+            logits = near_clicks(logits, features, hints)
         stages = {"features": as_grid(patches.features[:, :, -1])}
         for index, graph in enumerate(GRAPHS):
             stages[f"{graph}: border ranks"] = as_grid(ranks[:, index])
             stages[f"{graph}: border prior"] = as_grid(patches.cues[..., 2 * index, None])
-        return stages | {"chance": chance, "refined": refine(chance, patches.lab)}, logits
+        return stages | {"chance": logits.sigmoid(), "refined": refine(soften(logits), patches.lab)}, logits
 
     def sharpen(self, scores: Tensor) -> Tensor:
         """Pass scores through a sigmoid about 0.5, whose ends round to 0 and 255."""
         return scores.sub_(0.5).mul_(STEEPNESS).sigmoid_()
 
-
-class FineDinoV2(DinoV2):
-    """A glance at the whole photo, and a second look at the object's window."""
-
-    settings: FineDinoV2Settings
-
-    def find(self, images: Tensor, hints: Tensor | None) -> Stages:
-        """Glance, zoom, look, and lay the window's result over the glance's."""
-        frame, size = (images.shape[2], images.shape[3]), (self.settings.look_size,) * 2
-        glance, logits = self.survey(resize(images, (self.settings.glance_size,) * 2), hints)
-        window = choose_window(glance["chance"] if hints is None else keep_clicked(glance["chance"], hints))
+    def look_again(
+        self, images: Tensor, hints: Tensor | None, glance: Stages, logits: Tensor, wanted: Tensor | float
+    ) -> Stages:
+        """Zoom in on what a glance found, and lay the window's result over the glance's."""
+        frame, size = (images.shape[2], images.shape[3]), (self.settings.sizes[-1],) * 2
+        possible, cells = soften(logits), (logits.shape[2], logits.shape[3])
+        window = choose_window(possible if hints is None else keep_clicked(possible, hints))
         extent = (window[:, 2:] - window[:, :2]).mean(1)[:, None, None, None]
         glance_share = 1 - LOOK_SHARE[1] + (LOOK_SHARE[1] - LOOK_SHARE[0]) * extent
         # Mirrored, the look makes other mistakes than the glance, even where the window is the whole frame.
         mirrored = torch.stack([window[:, side] for side in (2, 1, 0, 3)], dim=1)
         zoomed = resize(crop(images, mirrored, frame), size)
         zoomed_hints = None if hints is None else crop(hints, mirrored, frame, "nearest")
-        look, _ = self.survey(
-            zoomed, zoomed_hints, (crop(logits, mirrored, (logits.shape[2], logits.shape[3])), glance_share)
-        )
+        look, _ = self.survey(zoomed, zoomed_hints, (crop(logits, mirrored, cells), glance_share))
 
         def overlay(name: str, side: tuple[int, int]) -> Tensor:
             over = uncrop(look[name].flip(-1), window, side)
-            return torch.lerp(resize(glance[name], side), over, feathered(window, side, FEATHER))
+            return torch.lerp(resize(glance[name], side), over, feathered(window, side, FEATHER) * wanted)
 
         return {
             **{f"glance: {name}": stage for name, stage in glance.items()},
             "window": zoomed.flip(-1),
             "look: chance": look["chance"].flip(-1),
-            "chance": overlay("chance", (size[0] // 2, size[1] // 2)),
+            "chance": overlay("chance", cells),
             "refined": overlay("refined", frame),
         }
 
 
-def to_chance(logits: Tensor) -> Tensor:
-    """Undo the overconfidence that fitting for IoU gives the head."""
+class FineDinoV2(DinoV2):
+    """A glance at the whole photo, and always a second look at the object's window."""
+
+    def wants_second_look(self, hints: Tensor | None) -> float:
+        """Every image does."""
+        return 1.0
+
+
+def soften(logits: Tensor) -> Tensor:
+    """Give chances without the overconfidence that fitting for IoU gives the head."""
     return (logits / SOFTENING).sigmoid()
 
 
