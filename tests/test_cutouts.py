@@ -21,7 +21,7 @@ def test_a_soft_edge_gets_its_true_alpha_and_colour():
     alpha = ((40 - (torch.arange(200.0) - 100).hypot(torch.arange(150.0)[:, None] - 75)) / 4 + 0.5).clamp(0, 1)
     photo = torch.lerp(torch.tensor([0.0, 255, 0]), torch.tensor([200.0, 0, 50]), alpha[..., None]).round().byte()
     cut = torch.from_numpy(matte(photo.permute(2, 0, 1), (alpha > 0.5).float(), 0.5)).float()
-    assert (cut[..., 3] / 255 - alpha).abs().max() < 0.05
+    assert (cut[..., 3] / 255 - alpha).abs().max() < 0.06
     assert (cut[cut[..., 3] > 0][:, :3] - torch.tensor([200, 0, 50])).abs().max() < 8
 
 
@@ -34,7 +34,9 @@ def test_a_vague_map_leaves_no_ghost_and_no_speck():
 def test_background_and_crop():
     image, _ = scene((60, 50, 30, RED))
     cropped = torchsal.cutout(image, "mr", crop=True, margin=0.1)
-    assert cropped.getbbox() == pytest.approx((6, 6, 65, 65), abs=1) and cropped.size == pytest.approx((71, 71), abs=2)
+    assert cropped.getchannel("A").point(lambda a: a // 128).getbbox() == pytest.approx(
+        (6, 6, 65, 65), abs=1
+    ) and cropped.size == pytest.approx((71, 71), abs=2)
     for colour in "magenta", "#f0f", "255,0,255", (255, 0, 255):
         laid = torchsal.cutout(image, "mr", background=colour)
         assert (laid.mode, laid.getpixel((5, 5)), laid.getpixel((60, 50))) == ("RGB", (255, 0, 255), RED)

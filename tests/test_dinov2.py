@@ -10,7 +10,7 @@ import torchsal
 from tests.helpers import SAMPLES, YELLOW, iou, scene, seeded
 from torchsal.methods.dinov2 import method as dinov2
 from torchsal.methods.dinov2.patches import rank_from_borders
-from torchsal.ops.resample import resize
+from torchsal.ops.resample import inside, resize
 
 FAMILY = "dinov2", "dinov2-fast", "dinov2-fine"
 
@@ -51,7 +51,9 @@ def test_the_hard_pictures(shared, load, method, prior):
     saliency, grey = found("retina.jpg")
     assert iou(saliency, grey > 20) > 0.95
     saliency, grey = found("horse.png")
-    assert iou(saliency, grey < 128) > 0.93
+    # The whole silhouette, down to the lower legs, which are thinner than a patch.
+    assert saliency[grey < 128].mean() > 0.97 and saliency[260:][grey[260:] < 128].mean() > 0.75
+    assert saliency[grey > 128].mean() < 0.06
     saliency, grey = found("camera.png")
     assert saliency[200:480, 10:200][grey[200:480, 10:200] < 50].mean() > 0.95
 
@@ -72,6 +74,9 @@ def test_fine_finds_half_a_percent_of_a_large_photo():
 
 
 def test_no_window_cuts_an_object(load, monkeypatch):
-    monkeypatch.setattr(dinov2, "choose_window", lambda chance: torch.tensor([[0.1, 0.1, 0.5, 0.9]]))
-    image, (disc,) = scene((80, 60, 35, YELLOW))
-    assert iou(load("dinov2-fine")(image[None])[0, 0], disc) > 0.95
+    image, discs = scene((20, 100, 18, YELLOW), (120, 30, 25, YELLOW))
+    window = dinov2.choose_window((discs[0] + 0.4 * discs[1])[None, None])
+    assert inside(window, (120, 160))[0, 0, discs[0] | discs[1]].all()
+    # Even beside a window that misses it, what the glance found stays whole.
+    monkeypatch.setattr(dinov2, "choose_window", lambda chance: torch.tensor([[0, 0.5, 0.4, 1]]))
+    assert iou(load("dinov2-fine")(image[None])[0, 0], discs[0] | discs[1]) > 0.95

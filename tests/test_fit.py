@@ -68,8 +68,7 @@ def test_masks_for_some_photos_teach_the_default_and_are_scored(run):
 
 def test_a_handful_does_no_harm_and_an_interrupted_fit_goes_on(monkeypatch, load, photos):
     given = SAMPLES / "astronaut.jpg", SAMPLES / "rocket.jpg"
-    whole, described, steps = torchsal.fit(given, device="cpu"), [], []
-    assert same(load("dinov2", prior=whole)(photos[1:]), load("dinov2")(photos[1:]), 0.02)
+    described, steps = [], []
 
     def stopping(function, calls, stop):
         def call(*arguments):
@@ -81,14 +80,20 @@ def test_a_handful_does_no_harm_and_an_interrupted_fit_goes_on(monkeypatch, load
         return call
 
     monkeypatch.setattr(training, "_SAVE_EVERY_S", 0)
+    with monkeypatch.context() as counting:
+        counting.setattr(views, "describe", stopping(views.describe, described, None))
+        counting.setattr(training, "_loss", stopping(training._loss, steps, None))
+        whole = torchsal.fit(given, device="cpu")
+    assert same(load("dinov2", prior=whole)(photos[1:]), load("dinov2")(photos[1:]), 0.02)
+    needed, described, steps = (len(described), len(steps)), [], []
     monkeypatch.setattr(views, "describe", stopping(views.describe, described, 4))
     monkeypatch.setattr(training, "_loss", stopping(training._loss, steps, 5))
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             torchsal.fit(given, device="cpu")
     resumed = torchsal.fit(given, device="cpu")
-    # One batch for each of the eleven kinds of view, and three for each epoch, plus the two that were interrupted.
-    assert resumed.digest == whole.digest and (len(described), len(steps)) == (12, 3 * rounds.TUNING.epochs + 1)
+    # Only the two calls that were interrupted are made twice.
+    assert resumed.digest == whole.digest and (len(described), len(steps)) == (needed[0] + 1, needed[1] + 1)
 
 
 def test_a_fit_runs_on_the_device(device, options):

@@ -65,7 +65,7 @@ def test_the_module_gives_the_confidence_that_the_function_does(model, method, o
     maps, confidence = model.predict(torch.cat([photos[2:], photos[:1] * 0]))
     assert torch.equal(maps[0], model(torch.cat([photos[2:], photos[:1] * 0]))[0]) and confidence[1] == 0
     assert torchsal.find_objects(photos[2], method, "cpu", **options(method)).confidence == pytest.approx(
-        confidence[0], abs=0.02
+        float(confidence[0]), abs=0.02
     )
 
 

@@ -20,7 +20,9 @@ PRIOR_OF_FORMAT_1 = ROOT / "torchsal/methods/dino/label-free.safetensors"
 def test_a_prior_of_format_1_brings_dino_and_gives_the_maps_it_gave(run, in_empty_folder):
     assert safe_open(PRIOR_OF_FORMAT_1, "pt").metadata()["format_version"] == "1"
     shutil.copy(PRIOR_OF_FORMAT_1, "old.safetensors")
-    assert "dino on" in run("detect", SAMPLES, "-o", "maps", "--prior", "old.safetensors").stderr
+    assert (
+        "dino on" in run("detect", SAMPLES, "-o", "maps", "--prior", "old.safetensors", "--precision", "float32").stderr
+    )
     for path, expected in zip(
         sorted(Path("maps").iterdir()), read_png(RELEASED / "dino-maps.png").chunk(4, 1), strict=True
     ):

@@ -16,6 +16,8 @@ Colour = str | Sequence[int]
 RGB = tuple[int, int, int]
 
 MARGIN = 0.05
+_FAINTEST = 32
+"""A lower alpha does not widen a crop."""
 
 
 def as_colour(colour: Colour | None) -> RGB | None:
@@ -48,7 +50,7 @@ def cut_out(result: Result, threshold: float, background: RGB | None, margin: fl
     as_stored = background is None or photo.profile is None
     pixels = photo.own if as_stored and photo.own is not None else photo.pixels
     rgba = matte(pixels.cpu(), result.saliency.cpu(), threshold, photo.alpha)
-    if margin is not None and (box := box_of(rgba[..., 3])):
+    if margin is not None and (box := box_of(rgba[..., 3] > _FAINTEST)):
         left, top, right, bottom = with_margin(box, margin, *rgba.shape[:2])
         rgba = np.ascontiguousarray(rgba[top:bottom, left:right])
     picture = Image.fromarray(rgba)

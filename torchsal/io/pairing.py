@@ -30,7 +30,7 @@ def by_stem(folder: str | os.PathLike[str], prefer_masks: bool = False) -> dict[
         (rank, path), *others = sorted(files)
         if others and others[0][0] == rank:
             raise FileError(f"{path} and {others[0][1]} differ only in their suffix: remove one")
-        if not (beside_photos and is_jpeg_name(path) and looks_like_photo(decode(path)[0])):
+        if not (beside_photos and is_jpeg_name(path) and _is_photo(path)):
             index[stem] = path
     return index
 
@@ -43,3 +43,10 @@ def pair(wanted: dict[str, str], folder: str | os.PathLike[str], kind: str) -> l
         names = ", ".join(missing[:_NAMES_SHOWN])
         raise FileError(f"{folder} has no {kind} for {len(missing)} of {len(wanted)} files: {names}{more}")
     return [found[stem] for stem in wanted]
+
+
+def _is_photo(path: str) -> bool:
+    try:
+        return looks_like_photo(decode(path)[0])
+    except FileError:  # whoever reads it will name the cause
+        return False

@@ -18,6 +18,8 @@ _REACHES = 1.0, 4.0
 _CLICK_ALPHA, _CLICK_STEEPNESS = 0.95, 6.0
 _SAME_OBJECT = 0.22
 """The share of the best ranking from a click below which a patch is of another object."""
+_ZOOMED_LENIENCE = 7.0
+"""In logits. An object that fills its window spans more patches, so its far parts rank lower."""
 _SALIENT = 0.5
 _RIM = 2
 
@@ -34,7 +36,7 @@ def hint_cues(features: Tensor, hints: Tensor) -> Tensor:
         and the patch's share outside the box.
     """
     side = math.isqrt(features.shape[1])
-    boxed = inside(hinted_box(-hints[:, 1:]), (hints.shape[2], hints.shape[3]))
+    boxed = _boxed(hints)
     marks = F.adaptive_max_pool2d(hints * boxed, side).flatten(2)
     given = marks.amax(2)
     # With no click, the nearest is far beyond the frame.
@@ -46,21 +48,27 @@ def hint_cues(features: Tensor, hints: Tensor) -> Tensor:
     return 3 * torch.cat([*nearness, likeness, given[:, None, :1].expand_as(outside), outside], dim=-1)
 
 
-def near_clicks(logits: Tensor, features: Tensor, hints: Tensor) -> Tensor:
-    """Where an image has clicks on the object, lower the logits of what ranks far from them.
+def rank_from_clicks(logits: Tensor, features: Tensor, hints: Tensor, zoomed: bool) -> Tensor:
+    """Lower the logits of what ranks far from the clicks on the object, or close to one off it and joined to that.
 
     The head has learned that what an object rests on is often part of it, and a click says otherwise.
     """
-    clicked = F.adaptive_max_pool2d(hints[:, :1], math.isqrt(features.shape[1])).flatten(2).mT
+    size, clicks = (logits.shape[2], logits.shape[3]), hints * _boxed(hints)
+    clicked = F.adaptive_max_pool2d(clicks, math.isqrt(features.shape[1])).flatten(2).mT
     things = features[:, :, -1]
     ranker = Ranker(patch_affinity(things - CENTRING * things.mean(1, keepdim=True)), _CLICK_ALPHA)
     # A click reaches only the part under it. Ranking again from that part reaches the whole object.
     part = torch.maximum(share_of_best(ranker.average(clicked) * (1 - clicked)), clicked)
-    whole = resize(
-        as_grid(share_of_best(ranker.average(part.clamp(max=0.5)))).float(), (logits.shape[2], logits.shape[3])
-    )
-    most = _CLICK_STEEPNESS * (whole.clamp(min=1e-6) / _SAME_OBJECT).log()
-    return torch.where(has_click(hints), torch.minimum(logits, most), logits)
+    whole = resize(as_grid(share_of_best(ranker.average(part.clamp(max=0.5)))).float(), size)
+    on, off = (_CLICK_STEEPNESS * (whole.clamp(min=1e-6) / _SAME_OBJECT).log()).split(1, dim=1)
+    unwanted = connected_to((logits > -2) & (off > on.clamp(min=0)), F.adaptive_max_pool2d(clicks[:, 1:], size) > 0)
+    logits = torch.where(unwanted, torch.minimum(logits, -off - 2), logits)
+    return torch.where(has_click(hints), torch.minimum(logits, on + _ZOOMED_LENIENCE * zoomed), logits)
+
+
+def without_lone_refusals(hints: Tensor) -> Tensor:
+    """Drop the clicks off the object where there is none on it. From those alone, the head refuses all that is alike."""
+    return hints * (has_click(hints) | (_boxed(hints) == 0))
 
 
 def has_click(hints: Tensor) -> Tensor:
@@ -77,3 +85,7 @@ def keep_clicked(scores: Tensor, hints: Tensor) -> Tensor:
     # The soft rim stays, but no part of a neighbour that lies in it.
     kept = kept | (F.max_pool2d(kept.float(), size, 1, _RIM) > 0) & (scores <= _SALIENT)
     return scores * (kept | ~has_click(hints))
+
+
+def _boxed(hints: Tensor) -> Tensor:
+    return inside(hinted_box(-hints[:, 1:]), (hints.shape[2], hints.shape[3]))

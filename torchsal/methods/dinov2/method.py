@@ -10,7 +10,7 @@ from torchsal.features.dino import DinoV2Tokens
 from torchsal.features.vit import DINOV2
 from torchsal.methods.base import Stages
 from torchsal.methods.dinov2.head import LAYOUT, Head
-from torchsal.methods.dinov2.hinting import has_click, hint_cues, keep_clicked, near_clicks
+from torchsal.methods.dinov2.hinting import has_click, hint_cues, keep_clicked, rank_from_clicks, without_lone_refusals
 from torchsal.methods.dinov2.patches import GRAPHS, describe
 from torchsal.methods.learned import LearnedDetector, LearnedSettings
 from torchsal.methods.prior import find_prior
@@ -113,11 +113,12 @@ class DinoV2(LearnedDetector):
         """
         patches, ranks = describe(self.network, stretch_contrast(images))
         features = self.prior.standardise(patches.features)
-        logits = self.prior(features, patches.cues, None if hints is None else hint_cues(features, hints))
+        told = None if hints is None else hint_cues(features, without_lone_refusals(hints))
+        logits = self.prior(features, patches.cues, told)
         if earlier is not None:
             logits = torch.lerp(logits, resize(earlier[0], logits.shape[2:]), earlier[1])
         if hints is not None:
-            logits = near_clicks(logits, features, hints)
+            logits = rank_from_clicks(logits, features, hints, zoomed=earlier is not None)
         stages = {"features": as_grid(patches.features[:, :, -1])}
         for index, graph in enumerate(GRAPHS):
             stages[f"{graph}: border ranks"] = as_grid(ranks[:, index])
