@@ -42,7 +42,7 @@ def handover(folder):
     for name, size, count in ("400 x 300", (400, 300), 256), ("1080p", (1920, 1080), 128), ("12 MP", (4000, 3000), 64):
         make_photos(folder / name, size, count)
         with mock.patch.object(model, "coarse", lambda *_: ready):
-            run_loop(model, folder / name / "00000.jpg", folder)
+            run_loop(model, folder / "400 x 300", folder, 64)
             start = time.thread_time()
             run_loop(model, folder / name, folder, 64)
         print_row(f"handing over, {name}", f"{(time.thread_time() - start) * 1000 / count:.2f} ms a photo")

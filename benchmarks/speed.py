@@ -22,10 +22,11 @@ from torchvision.models.vgg import cfgs, make_layers
 import torchsal
 from benchmarks.datasets import print_row, read_dataset
 from benchmarks.timing import SAMPLES, SIZES, clock, make_photos, race, run_python
+from torchsal.batch.rendering import Style, draw_map
+from torchsal.inference.photos import Result
 from torchsal.io.encoding import encode
 from torchsal.io.stamps import Stamp
 from torchsal.ops.refine import blur
-from torchsal.ops.resample import to_bytes
 from torchsal.runtime.devices import choose_device
 from torchsal.transforms import SaliencyCutMix
 
@@ -162,7 +163,7 @@ class Benchmark:
         precision = torchsal.load(method, weights=self.weights(method)).precision.split()[0]
         network = self.bare(BARE[method.split("-")[0]], precision)
         for kind, picture in {
-            "map": lambda path: Image.fromarray(to_bytes(self.bound(torchsal.detect, method)(path)).numpy()),
+            "map": lambda path: draw_map(Result(self.bound(torchsal.detect, method)(path), 1, None), Style()),
             "cutout": self.bound(torchsal.cutout, method),
         }.items():
             pictures = {path: picture(path) for path in paths}

@@ -192,7 +192,7 @@ def test_running_out_of_memory_halves_the_batch(monkeypatch, error):
 
     make_photos(12)
     monkeypatch.setattr(Detector, "coarse", cramped)
-    results = list(torchsal.detect_all("in", "mr", batch_size=8))
+    results = list(torchsal.detect_all("in", "mr", batch_size=8, workers=1))
     assert sizes == [8, 4] + [2] * 6 and [path for path, _ in results] == sorted(Path("in").iterdir())
     assert difference(results[5][1], torchsal.detect(results[5][0], "mr")) < 1e-3
 

@@ -93,12 +93,14 @@ def test_the_stream_fills_its_batches_and_waits_once_for_each(load, monkeypatch)
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
             assert not SYNCHRONISING.search(str(op)), op
-            if kwargs and kwargs.get("pin_memory"):
-                log.append("pin")
             if op is torch.ops.aten._to_copy.default and result.device != args[0].device:
                 assert kwargs["non_blocking"]
                 log.append(f"{len(result)} to {result.device.type}")
             return result
+
+    def join(parts, pinned):
+        log.append("pin" * pinned)
+        return torch.cat(parts)
 
     def fetch(tensors):
         wait, shapes = fetch_later(tensors), [tensor.shape for tensor in tensors]
@@ -113,6 +115,7 @@ def test_the_stream_fills_its_batches_and_waits_once_for_each(load, monkeypatch)
 
     event = SimpleNamespace(synchronize=lambda: log.append("wait"))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=lambda: event))
+    monkeypatch.setattr("torchsal.runtime.devices._joined_on_host", join)
     monkeypatch.setattr(stream, "predict", on_device(stream.predict))
     monkeypatch.setattr(stream, "fetch_later", on_device(fetch))
     monkeypatch.setattr(stream, "finish", lambda model, prepared, *scores: prepared.size)

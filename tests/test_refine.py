@@ -4,7 +4,7 @@ import torch
 
 import torchsal
 from tests.helpers import seeded
-from torchsal.ops.resample import crop, uncrop
+from torchsal.ops.resample import crop, resize, uncrop
 
 
 def test_guided_upsampling_at_one_size_is_kornias_guided_filter(photos, device):
@@ -28,3 +28,9 @@ def test_uncrop_puts_a_crop_back():
     expected = torch.zeros_like(images)
     expected[..., 4:, 4:12] = images[..., 4:, 4:12]
     torch.testing.assert_close(uncrop(crop(images, box, (4, 8)), box, (8, 16)), expected)
+
+
+def test_a_large_map_is_enlarged_as_torch_would():
+    plane = torch.rand(1, 1, 37, 53, generator=seeded())
+    expected = torch.nn.functional.interpolate(plane, (801, 1003), mode="bilinear")
+    torch.testing.assert_close(resize(plane, (801, 1003)), expected)

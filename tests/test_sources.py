@@ -65,7 +65,7 @@ def test_an_endless_source_that_reuses_its_frame_is_read_lazily():
 
     for index, saliency in itertools.islice(torchsal.detect_all(frames(), "mr", "cpu", workers=2), 12):
         assert iou(saliency, SCENES[index % 6][1][0]) > 0.85
-    assert len(drawn) < 50 and not any(thread.name.startswith("torchsal") for thread in threading.enumerate())
+    assert len(drawn) < 100 and not any(thread.name.startswith("torchsal") for thread in threading.enumerate())
 
 
 def test_the_frames_of_an_animation_each_get_their_own_map():

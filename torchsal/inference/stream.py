@@ -70,7 +70,7 @@ def stream(
 
     # Headers come first, so that what is being decoded can be bounded in bytes.
     measured = step(measure, tasks, lambda task: bytes_in_memory(task.image))
-    return step(conclude, driver.run(step(decode, measured, _working_bytes)), _working_bytes)
+    return step(conclude, driver.run(step(decode, measured, _working_bytes), workers), _working_bytes)
 
 
 class Driver:
@@ -79,11 +79,18 @@ class Driver:
     def __init__(self, model: Detector, device: torch.device, batch_size: int) -> None:
         self.model, self.device, self.batch_size = model, device, batch_size
 
-    def run(self, tasks: Iterable[Task]) -> Iterator[Task]:
+    def run(self, tasks: Iterable[Task], workers: Workers) -> Iterator[Task]:
         """Yield prepared tasks with their scores, on the host."""
         queued: deque[tuple[list[Task], Callable[[], None]]] = deque()
-        for group in self.groups(tasks):
-            queued.append((group, self.launch([task for task in group if task.prepared is not None])))
+
+        def start(group: list[Task]) -> tuple[list[Task], Callable[[], None]]:
+            return group, self.launch([task for task in group if task.prepared is not None])
+
+        # With no network, a pass is too small to share among cores that the workers keep busy, so they run it too.
+        is_light = self.device.type == "cpu" and self.model.network is None and not self.model.settings.compile
+        groups = self.groups(tasks)
+        for started in workers.map(start, groups, weigh=_whole_bytes) if is_light else map(start, groups):
+            queued.append(started)
             # A CPU has done the work by now.
             if len(queued) > (self.device.type != "cpu"):
                 yield from _collected(*queued.popleft())
@@ -150,6 +157,10 @@ def _attempt(action: Callable[[Task], None], task: Task) -> Task:
         task.error = FileError(f"{task.name} is too large for the memory that is free")
     task.image, task.pixels, task.prepared, task.predicted = None, 0, None, None
     return task
+
+
+def _whole_bytes(group: list[Task]) -> int:
+    return sum(task.prepared.whole_bytes for task in group if task.prepared is not None)
 
 
 def _working_bytes(task: Task) -> int:

@@ -19,7 +19,7 @@ from torchsal.io.depth import Pixels, decode, in_eight_bits, quantise, quantise_
 ImageLike = File | bytes | bytearray | memoryview | IO[bytes] | Image.Image | NDArray[Any] | Tensor
 
 _BACKDROP = 128, 128, 128
-_ROWS_AT_ONCE = 256
+_PIXELS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -125,10 +125,12 @@ def _read_upright(image: Any) -> tuple[Image.Image, bytes | None]:
 
 
 def _to_tensor(picture: Image.Image) -> Tensor:
+    if (rows := max(_PIXELS_AT_ONCE // picture.width, 1)) >= picture.height:
+        return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
     # In strips, because Pillow would hold two more copies of the whole picture, and the GIL with them.
     pixels: Pixels = np.empty((picture.height, picture.width, 3), np.uint8)
-    for top in range(0, picture.height, _ROWS_AT_ONCE):
-        strip = pixels[top : top + _ROWS_AT_ONCE]
+    for top in range(0, picture.height, rows):
+        strip = pixels[top : top + rows]
         strip[:] = np.asarray(picture.crop((0, top, picture.width, top + len(strip))))
     return torch.from_numpy(pixels).permute(2, 0, 1)
 

@@ -48,7 +48,7 @@ class Detector(Frozen):
     """On a CPU, more images at once than this outgrow the cache and run slower."""
     follows_edges: ClassVar[bool] = False
     """Whether a large photo's own edges guide the enlarging."""
-    calibration: tuple[float, ...] = 0.0, 0.0, 1.0, 0.0, 0.0
+    calibration: tuple[float, ...] = 0.0, 1.0, 1.0, 0.0, 0.0
     """The weights of `estimate_iou`, from `python -m benchmarks.confidence`."""
 
     settings: Settings

@@ -14,6 +14,7 @@ class SpectralResidual(Detector):
     """The spectral residual alone (Hou and Zhang, 2007)."""
 
     cpu_chunk = 8
+    calibration = 0.7, 0.19, 1.04, -0.18, -0.23
 
     def stages(self, images: Tensor, hints: Tensor | None, labels: Tensor | None) -> Stages:
         """Rescale the residual."""
@@ -23,6 +24,8 @@ class SpectralResidual(Detector):
 
 class FrequencyTuned(Detector):
     """Each pixel's distance from the mean Lab colour (Achanta et al., 2009)."""
+
+    calibration = -6.3, 0.15, -1.84, -3.67, -1.61
 
     def stages(self, images: Tensor, hints: Tensor | None, labels: Tensor | None) -> Stages:
         """Blur away texture, and rescale the distance."""

@@ -18,6 +18,7 @@ class MR(Detector):
     """Manifold ranking on mean colour (Yang et al., 2013). Subclasses change what describes a superpixel."""
 
     takes = frozenset({"hints", "labels"})
+    calibration = -1.22, 0.14, 0.02, -0.78, -0.38
     settings: GraphSettings
 
     def __init__(self, settings: GraphSettings, network: Network | None = None) -> None:

@@ -46,6 +46,7 @@ class PaperSettings(FeatureSettings):
 class JoinedFeatures(MR):
     """The paper's way to rank on many features. Subclasses say which."""
 
+    calibration = -1.6, 0.06, -0.08, -1.35, -0.49
     settings: FeatureSettings
 
     def describe(self, images: Tensor, lab: Tensor, graph: SuperpixelGraph) -> Stages:

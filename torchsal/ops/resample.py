@@ -6,6 +6,7 @@ from torch import Tensor
 
 # CUDA's antialiasing keeps its weights in shared memory, which runs out at a scale of about 90.
 _MOST_SHRINKING = 64
+_LARGE_PLANE = 2**19
 
 
 def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
@@ -28,12 +29,36 @@ def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     if not images.is_cpu and (height > _MOST_SHRINKING * size[0] or width > _MOST_SHRINKING * size[1]):
         between = max(size[0], -(-height // _MOST_SHRINKING)), max(size[1], -(-width // _MOST_SHRINKING))
         return resize(resize(images, between), size)
+    if _is_large_plane(images, size):
+        return _enlarge_plane(images, size)
     if images.is_floating_point():
         return F.interpolate(images, size, mode="bilinear", antialias=size[0] < height or size[1] < width)
     if images.is_cpu:
         return F.interpolate(images, size, mode="bilinear", antialias=True)
     # Only the CPU kernel takes bytes.
     return resize(images.float(), size).round().to(torch.uint8)
+
+
+def _is_large_plane(images: Tensor, size: tuple[int, int]) -> bool:
+    if (
+        torch.compiler.is_compiling()
+        or not images.is_cpu
+        or images.dtype != torch.float32
+        or images.shape[:2] != (1, 1)
+    ):
+        return False
+    return size[0] * size[1] > _LARGE_PLANE and size[0] > 2 * images.shape[2] and size[1] >= images.shape[3]
+
+
+def _enlarge_plane(plane: Tensor, size: tuple[int, int]) -> Tensor:
+    """Widen, and then mix whole rows, which the CPU does several times faster than it interpolates single pixels."""
+    height = plane.shape[2]
+    wide = F.interpolate(plane, (height, size[1]), mode="bilinear")[0, 0]
+    places = (torch.arange(0.5, size[0], device=plane.device) * (height / size[0]) - 0.5).clamp(0, height - 1)
+    rows, shares = torch.stack([places.floor(), places.ceil()], dim=1).long(), places.frac()
+    return F.embedding_bag(rows, wide, mode="sum", per_sample_weights=torch.stack([1 - shares, shares], dim=1))[
+        None, None
+    ]
 
 
 def resize_nearest(images: Tensor, size: tuple[int, int]) -> Tensor:

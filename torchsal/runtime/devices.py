@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,9 +39,7 @@ def send(parts: Sequence[Tensor], device: torch.device) -> Tensor:
     """Join tensors into one batch on a device. A copy overlaps with the device's work only from pinned memory."""
     if not all(part.is_cpu for part in parts):
         return torch.cat([part.to(device) for part in parts])
-    shape = sum(map(len, parts)), *parts[0].shape[1:]
-    staged = torch.empty(shape, dtype=parts[0].dtype, device="cpu", pin_memory=device.type == "cuda")
-    return torch.cat(list(parts), out=staged).to(device, non_blocking=True)
+    return _joined_on_host(parts, pinned=device.type == "cuda").to(device, non_blocking=True)
 
 
 def fetch_later(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
@@ -59,3 +58,11 @@ def fetch_later(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
 def is_out_of_memory(error: BaseException) -> bool:
     """Recognise a lack of memory, which the CPU's allocator and CUDA's libraries raise as a plain RuntimeError."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY)
+
+
+def _joined_on_host(parts: Sequence[Tensor], pinned: bool) -> Tensor:
+    shape = sum(map(len, parts)), *parts[0].shape[1:]
+    joined = torch.empty(shape, dtype=parts[0].dtype, device="cpu", pin_memory=pinned)
+    # torch would share this copy among its threads, and spin while the workers keep those from running.
+    np.concatenate([part.numpy() for part in parts], out=joined.numpy())
+    return joined

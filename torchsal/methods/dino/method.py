@@ -77,6 +77,7 @@ class DinoPasses(DinoKeys):
 class Dino(LearnedDetector):
     """Two-stage ranking on DINO's keys, from a fitted prior, once on the photo and once on the object's window."""
 
+    calibration = 0.12, 1.05, 0.49, -0.76, -0.51
     settings: DinoSettings
     network: DinoPasses
     prior: Heads

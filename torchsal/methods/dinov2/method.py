@@ -28,7 +28,7 @@ WINDOW_MARGIN = 0.1, 0.04
 SMALLEST_WINDOW = 0.25
 LOOK_SHARE = 0.6, 0.9
 """The second look's part in the logits, where its window is the whole frame and where it is a point."""
-CALIBRATIONS = (-3.8, 0.99, -2.55, -1.53, -0.1), (-3.8, 0.99, -2.55, -1.53, -0.1)
+CALIBRATIONS = (-3.56, 0.87, -2.03, -1.43, -0.12), (-2.6, 1.18, -1.28, -1.24, -0.17)
 """For a prior fitted with no masks, and for one fitted with them."""
 FEATHER = 0.05
 """Over this share of the window, its result fades into the glance's, so that its edge cuts nothing."""
