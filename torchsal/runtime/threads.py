@@ -83,6 +83,9 @@ class Workers:
         for item in items:
             weight = weigh(item)
             while queue and (len(queue) >= most or held + weight > MOST_BYTES):
+                # Waking for each result costs more than handing it over, so wait for all that the threads can spare.
+                if not queue[0][0].done() and len(queue) > 2 * self.count:
+                    queue[len(queue) // 2 - self.count][0].exception()
                 held -= queue[0][1]
                 yield queue.popleft()[0].result()
             queue.append((self._pool.submit(function, item), weight))

@@ -67,7 +67,7 @@ def rank_from_clicks(logits: Tensor, features: Tensor, hints: Tensor, zoomed: bo
 
 
 def without_lone_refusals(hints: Tensor) -> Tensor:
-    """Drop the clicks off the object where there is none on it. From those alone, the head refuses all that is alike."""
+    """Drop the clicks off the object where there is none on it. Alone, they make the head refuse all that is alike."""
     return hints * (has_click(hints) | (_boxed(hints) == 0))
 
 
