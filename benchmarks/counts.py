@@ -1,6 +1,7 @@
 """Count a forward pass's kernel launches, arithmetic and bytes on fake CUDA tensors, and estimate what bounds a GPU."""
 
 import argparse
+import functools
 from dataclasses import dataclass
 from unittest import mock
 
@@ -12,6 +13,7 @@ from torch.utils.flop_counter import flop_registry
 
 import torchsal
 from benchmarks.datasets import print_row
+from torchsal.ops import constants
 
 # Dense TFLOP/s in bfloat16, float32 and float64, and TB/s, from NVIDIA's data sheets.
 CARDS = {"H100 SXM": (989, 67, 67, 3.35), "RTX 4090": (165, 82.6, 1.29, 1.01)}
@@ -62,10 +64,12 @@ def on_fake_gpu(model):
 
 
 def kernels_of(model, batch_size):
-    """List the kernels of one pass over bytes of the working size."""
-    with FakeTensorMode(), fused_attention():
+    """List the kernels of the second pass over bytes of the working size. The first also builds constants."""
+    keeping = mock.patch.multiple(constants, _may_keep=lambda _: True, _kept=functools.cache(constants._kept.__wrapped__))
+    with FakeTensorMode(), fused_attention(), keeping:
         side = on_fake_gpu(model).settings.working_size
         images = torch.empty(batch_size, 3, side, side, dtype=torch.uint8, device="cuda")
+        model(images)
         with Counter() as counter:
             model(images)
     return counter.kernels

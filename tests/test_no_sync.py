@@ -59,8 +59,8 @@ def test_forward(model):
     assert sum("_assert_async" in str(op) for op in mode.ops) == 1 + ("labels" in model.takes)
 
 
-@pytest.mark.parametrize(("method", "most"), [("dinov2", 420), ("paper", 700)])
-def test_the_count_of_launches_does_not_grow(load, method, most):
+@pytest.mark.parametrize(("method", "most"), [("dinov2", 350), ("paper", 450)])
+def test_the_count_of_launches(load, method, most):
     assert 100 < len(kernels_of(load(method, precision="bfloat16"), 8)) <= most
 
 

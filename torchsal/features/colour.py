@@ -4,12 +4,17 @@ import torch
 from kornia.color import rgb_to_linear_rgb
 from torch import Tensor
 
+from torchsal.ops.constants import numbers
 from torchsal.ops.precision import full_precision
 from torchsal.ops.superpixels import tally
 
-# sRGB to XYZ, and the D65 white. As numbers, not a tensor, they need no copy to the device.
+# sRGB to XYZ, and the D65 white.
 _XYZ_ROWS = (0.412453, 0.357580, 0.180423), (0.212671, 0.715160, 0.072169), (0.019334, 0.119193, 0.950227)
 _WHITE = 0.95047, 1.0, 1.08883
+_TO_XYZ = tuple(tuple(share / white for share in row) for row, white in zip(_XYZ_ROWS, _WHITE, strict=True))
+# For L, a and b: the bins in a unit, the bin of 0, the last bin, and the first's place among all 32.
+# Greys lie on a bin's edge at a = b = 0, where rounding alone would decide their bin.
+_BINS = (0.16, 1 / 32, 1 / 32), (0, 4.001, 4.001), (15, 7, 7), (0, 16, 24)
 _MOST_STRETCH = 6.0
 
 
@@ -17,7 +22,7 @@ def stretch_contrast(images: Tensor) -> Tensor:
     """Spread each image over the whole range of 0..1, within a limit, so that a dull photo acts like a vivid one."""
     low, high = images.amin((1, 2, 3), keepdim=True), images.amax((1, 2, 3), keepdim=True)
     span = (high - low).clamp(min=1 / _MOST_STRETCH)
-    return (images - (low + high - span) / 2) / span
+    return numbers(images, (0.5,)).addcdiv(images - low.lerp(high, 0.5), span)
 
 
 @full_precision
@@ -28,17 +33,14 @@ def to_lab(images: Tensor) -> Tensor:
         >>> to_lab(torch.ones(1, 3, 1, 1))[0, 0].round()
         tensor([[100.]])
     """
-    red, green, blue = rgb_to_linear_rgb(images).unbind(1)
-    xyz = torch.stack(
-        [
-            (red * (r / white)).add_(green, alpha=g / white).add_(blue, alpha=b / white)
-            for (r, g, b), white in zip(_XYZ_ROWS, _WHITE, strict=True)
-        ]
-    )
+    red, green, blue = rgb_to_linear_rgb(images).split(1, dim=1)
+    from_red, from_green, from_blue = numbers(red, _TO_XYZ, 2).unbind(1)
+    xyz = (red * from_red).addcmul_(green, from_green).addcmul_(blue, from_blue)
     # Below the knee the curve is the cube root's tangent.
     curved = xyz.clamp(min=0.008856)
-    x, y, z = torch.add(curved.pow(1 / 3), xyz - curved, alpha=7.787)
-    return torch.stack([116 * y - 16, 500 * (x - y), 200 * (y - z)], dim=1)
+    curved = torch.add(curved.pow(1 / 3), xyz - curved, alpha=7.787)
+    offsets, scales = numbers(xyz, ((-16, 0, 0), (116, 500, 200)), 2)
+    return offsets.addcmul(scales, torch.cat([curved[:, 1:2], curved[:, :2] - curved[:, 1:]], dim=1))
 
 
 @full_precision
@@ -53,10 +55,7 @@ def lab_histograms(lab: Tensor, labels: Tensor, count: int) -> Tensor:
     Returns:
         (B, count, 32). Each of the three histograms sums to 1, or to 0 for an empty superpixel.
     """
-    lightness, a, b = lab.unbind(1)
-    histograms = []
-    # Greys lie on a bin's edge at a = b = 0, where rounding alone would decide their bin.
-    for scaled, bins in (lightness * 0.16, 16), (a / 32 + 4.001, 8), (b / 32 + 4.001, 8):
-        cells = torch.add(scaled.clamp(0, bins - 1).long(), labels, alpha=bins)
-        histograms.append(tally(cells.flatten(1), count * bins).unflatten(1, (count, bins)))
-    return torch.cat(histograms, dim=-1) / histograms[0].sum(-1, keepdim=True).clamp(min=1)
+    scale, zero, last, first = numbers(lab, _BINS, 2)
+    bins = torch.minimum(zero.addcmul(lab, scale).floor_().clamp_(min=0), last).add_(first)
+    counts = tally(bins.long().add_(labels[:, None], alpha=32).flatten(1), count * 32).unflatten(1, (count, 32))
+    return counts / counts[..., :16].sum(-1, keepdim=True).clamp(min=1)

@@ -31,7 +31,7 @@ class DinoKeys(ViT):
         """
         states = self.states(images, max(depths) - 1)
         keys = [F.normalize(self.patches(self.keys(states, depth)).float(), dim=-1) for depth in depths]
-        attention = self.attention(states, max(depths)).softmax(1).mean(-1, keepdim=True)
+        attention = self.attention(states, (max(depths),)).softmax(1).mean(-1, keepdim=True)
         return torch.cat(keys, dim=-1), self.patches(attention)
 
 
@@ -62,5 +62,4 @@ class DinoV2Tokens(ViT):
         """
         states = self.states(images, max(depths + attending))
         tokens = self.norm(torch.stack([states[depth] for depth in depths], dim=2)).float()
-        logits = torch.cat([self.attention(states, block) for block in attending], dim=-1)
-        return self.patches(tokens), tokens[:, :1, -1], self.patches(logits).softmax(1)
+        return self.patches(tokens), tokens[:, :1, -1], self.patches(self.attention(states, attending)).softmax(1)

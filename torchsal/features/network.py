@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from torchsal.ops.constants import numbers
 from torchsal.runtime.private import cpu_has_bfloat16
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -50,6 +51,5 @@ class Network(nn.Module):
 
     def standardise(self, images: Tensor) -> Tensor:
         """Apply ImageNet's mean and deviation, and take the layers' dtype and memory layout."""
-        channels = zip(images.unbind(1), _IMAGENET_MEAN, _IMAGENET_STD, strict=True)
-        planes = torch.stack([(channel - mean) / std for channel, mean, std in channels], dim=1)
-        return planes.to(self.dtype).contiguous(memory_format=torch.channels_last)
+        mean, deviation = numbers(images, (_IMAGENET_MEAN, _IMAGENET_STD), 2)
+        return ((images - mean) / deviation).to(self.dtype, memory_format=torch.channels_last)

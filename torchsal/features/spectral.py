@@ -1,14 +1,15 @@
 """The spectral residual."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from torchsal.ops.constants import constant
 from torchsal.ops.precision import full_precision
 from torchsal.ops.refine import blur
 from torchsal.ops.resample import resize
 
 SIZE = 64
+_SIGMA = 2.5
 
 
 @full_precision
@@ -27,9 +28,17 @@ def spectral_residual(images: Tensor) -> Tensor:
     """
     spectrum = torch.view_as_real(torch.fft.fft2(resize(images, (SIZE, SIZE))))
     # Drawings have frequencies with no energy at all; the floor stops their rounding noise from being amplified.
-    log_amplitude = (spectrum[..., 0].square() + spectrum[..., 1].square() + 1e-4).log() / 2
-    local_mean = F.avg_pool2d(F.pad(log_amplitude, (1, 1, 1, 1), mode="circular"), 3, stride=1)
-    # exp(log amplitude - mean) with the same phase is the spectrum divided by exp(mean).
-    whitened = spectrum * (-local_mean).exp()[..., None]
-    residual = torch.view_as_real(torch.fft.ifft2(torch.complex(whitened[..., 0], whitened[..., 1])))
-    return blur((residual[..., 0].square() + residual[..., 1].square()).sum(1, keepdim=True), 2.5)
+    squares = spectrum.square()
+    log_power = (squares[..., 0] + squares[..., 1] + 1e-4).log()
+    mean, smoothing = constant(log_power, _filters, log_power.dtype)
+    # exp(log amplitude - its local mean) with the same phase is the spectrum divided by exp(that mean).
+    whitened = spectrum * (mean @ log_power @ mean / -2).exp()[..., None]
+    squares = torch.view_as_real(torch.fft.ifft2(torch.complex(whitened[..., 0], whitened[..., 1]))).square()
+    return smoothing @ (squares[..., 0] + squares[..., 1]).sum(1, keepdim=True) @ smoothing.T
+
+
+def _filters(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Give the circular mean of three and the blur as matrices, which at this size are the fastest way."""
+    identity = torch.eye(SIZE, dtype=dtype, device=device)
+    mean = (identity.roll(-1, 0) + identity + identity.roll(1, 0)) / 3
+    return torch.stack([mean, blur(identity[None, None], _SIGMA, dims=(-2,))[0, 0]])

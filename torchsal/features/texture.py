@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchsal.ops.constants import constant, numbers
 from torchsal.ops.precision import full_precision
 
 SCALES = 3
 ORIENTATIONS = 12
+_BITS = (128, 64, 32), (1, 0, 16), (2, 4, 8)
 
 
 @full_precision
@@ -33,12 +35,9 @@ def log_gabor(lightness: Tensor, stride: int = 1, bank: Tensor | None = None) ->
         bank = log_gabor_bank(height, width, lightness.device, lightness.dtype)
     radial, angular = bank.split([SCALES, ORIENTATIONS])
 
-    # Half a block's shift, as a phase, moves the samples to the centres of their blocks.
-    real, imaginary = torch.view_as_real(torch.fft.fft2(lightness)).unbind(-1)
-    v, u = _frequencies(height, width, lightness.device, lightness.dtype)
-    shift = (u + v) * (math.pi * (stride - 1))
-    cos, sin = shift.cos() / stride**2, shift.sin() / stride**2
-    spectrum = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=1) * radial
+    real, imaginary = torch.view_as_real(torch.fft.fft2(lightness))[:, None].unbind(-1)
+    from_real, from_imaginary = constant(lightness, _centring, height, width, stride, lightness.dtype)
+    spectrum = (real * from_real).addcmul_(imaginary, from_imaginary) * radial
 
     # Subsampling a signal folds its spectrum, so the inverse transforms shrink with the stride.
     def blocks(planes: Tensor) -> list[Tensor]:
@@ -59,6 +58,14 @@ def log_gabor_bank(
     """Build (15, H, W) frequency responses, 3 radial and then 12 angular. Each filter is the product of a pair."""
     v, u = _frequencies(height, width, device, dtype)
     return torch.cat([_radial_filters(u, v), _angular_filters(u, v)])
+
+
+def _centring(height: int, width: int, stride: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Give the (2, 2, 1, H, W) turn of phase that moves the samples to the centres of their blocks."""
+    v, u = _frequencies(height, width, device, dtype)
+    shift = (u + v) * (math.pi * (stride - 1))
+    cos, sin = shift.cos() / stride**2, shift.sin() / stride**2
+    return torch.stack([cos, sin, -sin, cos]).view(2, 2, 1, height, width)
 
 
 def _frequencies(height: int, width: int, device: torch.device | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -98,7 +105,5 @@ def lbp(lightness: Tensor) -> Tensor:
     height, width = lightness.shape[-2:]
     # Equal colours can differ in their last bits after the conversion to Lab.
     padded = F.pad(lightness + 1e-4, (1, 1, 1, 1), mode="replicate")
-    codes = torch.zeros_like(lightness)
-    for y, x in (0, 0), (0, 1), (0, 2), (1, 2), (2, 2), (2, 1), (2, 0), (1, 0):
-        codes = (padded[..., y : y + height, x : x + width] - lightness).ge_(0).add_(codes, alpha=2)
-    return codes
+    shifts = padded.unfold(2, height, 1).unfold(3, width, 1).contiguous()
+    return shifts.ge_(lightness[:, :, None, None]).mul_(numbers(lightness, _BITS, 2)).sum((2, 3))

@@ -110,19 +110,23 @@ class ViT(Network):
 
     def keys(self, states: list[Tensor], block: int) -> Tensor:
         """Give the (B, T, C) keys of a block, counted from 1."""
-        return self._project(states[block - 1], block, part=1)
+        tokens, weights, biases = self._before_attention(states, block)
+        return F.linear(tokens, weights[1], biases[1])
 
-    def attention(self, states: list[Tensor], block: int) -> Tensor:
-        """Give the class token's (B, T, heads) float32 logits of attention in a block, counted from 1."""
-        products = self._project(states[block - 1][:, :1], block, part=0).float() * self.keys(states, block)
-        heads = self.architecture.heads
-        return products.unflatten(-1, (heads, -1)).sum(-1) * (self.architecture.width / heads) ** -0.5
+    def attention(self, states: list[Tensor], blocks: tuple[int, ...]) -> Tensor:
+        """Give the class token's (B, T, heads x blocks) float32 logits of attention, each up to a constant."""
+        heads, logits = self.architecture.heads, []
+        for block in blocks:
+            tokens, weights, biases = self._before_attention(states, block)
+            query = F.linear(tokens[:, 0], weights[0], biases[0]).unflatten(1, (heads, -1)).transpose(0, 1)
+            # Taking one query back through the keys' layer spares taking every token forward through it.
+            logits.append(tokens @ (query @ weights[1].unflatten(0, (heads, -1))).permute(1, 2, 0))
+        return torch.cat(logits, dim=-1).float() * (self.architecture.width / heads) ** -0.5
 
-    def _project(self, tokens: Tensor, block: int, part: int) -> Tensor:
+    def _before_attention(self, states: list[Tensor], block: int) -> tuple[Tensor, Any, Any]:
+        """Give a block's normed tokens, and the weights and biases of its queries, keys and values."""
         layers: Any = self.blocks[block - 1]
-        return F.linear(
-            layers.norm1(tokens), layers.attn.qkv.weight.chunk(3)[part], layers.attn.qkv.bias.chunk(3)[part]
-        )
+        return layers.norm1(states[block - 1]), layers.attn.qkv.weight.chunk(3), layers.attn.qkv.bias.chunk(3)
 
 
 def _unfilled(architecture: Architecture) -> Any:

@@ -90,10 +90,9 @@ def _unmix(colour: Tensor, level: Tensor, models: Tensor, shape: Tensor) -> Tens
     # At the band's rims, alpha meets what lies beyond them.
     by_map = torch.lerp(solid.round(), (level * gain + 0.5).clamp_(0, 1), (2 * depth).clamp(max=1))
     alpha = torch.lerp(by_map, by_colour, trust * depth)
-    alpha = ((alpha - 0.02) / 0.96).clamp_(0, 1)
     # Forte and Pitié's estimate: the side's own colour, corrected by what the mix of both leaves unexplained.
     foreground = front + alpha * (colour - torch.lerp(back, front, alpha))
-    return torch.cat([foreground, alpha[None]])
+    return torch.cat([foreground, ((alpha[None] - 0.02) / 0.96).clamp_(0, 1)])
 
 
 def _colour_models(image: Tensor, solid: Tensor) -> Tensor:
@@ -102,7 +101,7 @@ def _colour_models(image: Tensor, solid: Tensor) -> Tensor:
     means, covariances, cells = [], [], (-(-image.shape[2] // CELL), -(-image.shape[3] // CELL))
     for side in solid, 1 - solid:
         # Pixels near the edge are mixed, so they count only where a part is too thin to have any others.
-        purity = 1 - _spread(1 - side, MIXED) + 0.01 * side
+        purity = 1 - _spread(1 - side, MIXED) + 0.003 * side
         local = _local_mean(resize(moments * purity, cells))[0].permute(1, 2, 0).double()
         mean = local[..., 1:4]
         means.append(mean)

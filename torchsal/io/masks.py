@@ -64,11 +64,8 @@ def looks_like_photo(picture: Image.Image) -> bool:
     if np.count_nonzero(counts) <= _MOST_LEVELS:
         return False
     # Some of DUTS's masks have a dim copy of their photo behind the white object.
-    if (
-        not _is_coloured(glimpse)
-        and counts[255] > 0.05 * len(grey)
-        and counts[100 : 255 - _NOISE].sum() < counts[255] / 4
-    ):
+    white, light = counts[255], counts[129 : 255 - _NOISE].sum()
+    if not _is_coloured(glimpse) and white > max(0.05 * len(grey), 4 * light):
         return False
     # What is neither black nor white, nor in a flat region.
     varying = np.diff(grey, append=0) != 0

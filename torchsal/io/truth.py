@@ -59,13 +59,19 @@ def _kind_of(values: NDArray[Any], lower: Mask, white: int) -> MaskKind:
             return "graded"
         if brightest < white and (not flat or _are_shares([value / scale for value in (*flat, brightest)])):
             return "graded"
-        if brightest == white and len(np.unique(values)) > 64:
+        if brightest == white and (len(np.unique(values)) > 64 or _is_shaded(values, lower)):
             return "graded"
     shown = ", ".join(map(str, [0, *flat[:6], *["..."] * (len(flat) > 6), brightest]))
     raise UsageError(
         f"its values ({shown}) could be one for each object, or grades to cut at {_CUT}: "
         "say which with --mask-kind ids or graded (mask_kind= in Python)"
     )
+
+
+def _is_shaded(values: NDArray[Any], lower: Mask) -> bool:
+    """Say whether the lower values often rise and fall by one level, as a dim picture's do and no ids would."""
+    steps = np.diff(values.astype(np.int32))[lower[:, 1:] & lower[:, :-1]]
+    return bool(min(np.count_nonzero(steps == 1), np.count_nonzero(steps == -1)) > 0.025 * lower.sum())
 
 
 def _flat(values: NDArray[Any]) -> Mask:

@@ -38,14 +38,14 @@ class SuperpixelGraph:
 
     def __init__(self, labels: Tensor, count: int) -> None:
         self.labels, self.count = labels, count
-        self.areas = areas(labels, count)
-        self.present = self.areas > 0
+        pixels = areas(labels, count)
+        self.present, self.divisors = pixels > 0, pixels[..., None].clamp(min=1)
         self.on_border = borders(labels, count)
         self.linked = edges(labels, self.on_border)
 
     def pool(self, features: Tensor) -> Tensor:
         """Average (B, C, h, w) features over each superpixel."""
-        return total(features, self.labels, self.count) / self.areas[..., None].clamp(min=1)
+        return total(features, self.labels, self.count) / self.divisors
 
     def rank_twice(self, spaces: list[Tensor], settings: GraphSettings, hints: Tensor | None) -> Stages:
         """Rank from the four borders, then from the nodes least like them (Eq. 5 and 6).
@@ -67,5 +67,8 @@ class SuperpixelGraph:
         for other in others:
             nodes = rescale(nodes * other, self.present)
         if marks is not None:
-            nodes = keep_hinted(nodes, self.linked, marks)
+            # One outlier can rank far above the chosen object, so a typical seed sets the scale.
+            typical = (nodes * seeds).sum(1, keepdim=True) / seeds.sum(1, keepdim=True)
+            raised = (nodes / typical.clamp(min=0.1)).clamp(max=1)
+            nodes = keep_hinted(torch.where(marks.amax((1, 2), keepdim=True) > 0, raised, nodes), self.linked, marks)
         return {"border ranks": from_borders[0], "product": product, "seeds": seeds, "nodes": nodes}

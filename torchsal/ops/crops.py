@@ -96,9 +96,8 @@ def best_start(profiles: Tensor, extent: float) -> Tensor:
     # The floor makes an empty profile flat, and so its best stretch the middle.
     shares = F.normalize(profiles + 1e-6, p=1, dim=1)
     edges = torch.arange(length, device=profiles.device)
-    overlaps = ((starts[:, None] + extent) * length - edges).clamp(0, 1) - (starts[:, None] * length - edges).clamp(
-        0, 1
-    )
+    before = starts[:, None] * length - edges
+    overlaps = (before + extent * length).clamp(0, 1) - before.clamp(0, 1)
     held, centroid = shares @ overlaps.T, shares @ ((edges + 0.5) / length)
     off_centre = (starts + extent / 2 - centroid[:, None]).abs()
     return starts.gather(0, (off_centre + 2 * (held < held.amax(1, keepdim=True) - _TIE)).argmin(1))
@@ -150,4 +149,4 @@ def _tents(start: Tensor, end: Tensor, length: int, count: int) -> Tensor:
     step = ((end - start) * length / count)[:, None, None]
     centres = start[:, None, None] * length + step * torch.arange(0.5, count, device=start.device)[:, None]
     weights = (1 - (torch.arange(0.5, length, device=start.device) - centres).abs() / step.clamp(min=1)).clamp(min=0)
-    return (F.normalize(weights, p=1, dim=2) * ((centres >= 0) & (centres <= length)))[:, None]
+    return (F.normalize(weights, p=1, dim=2) * ((centres - length / 2).abs() < (length + step) / 2))[:, None]

@@ -6,14 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchsal.ops.constants import constant
 from torchsal.ops.precision import full_precision
-from torchsal.ops.superpixels import tally
 
 
 def borders(labels: Tensor, count: int) -> Tensor:
     """Mark the nodes on the top, bottom, left and right borders: (B, H, W) labels give (B, count, 4) bool."""
     sides = labels[:, 0], labels[:, -1], labels[:, :, 0], labels[:, :, -1]
-    return torch.stack([tally(side, count) for side in sides], dim=-1) > 0
+    marks = labels.new_zeros((labels.shape[0], 4, count), dtype=torch.bool)
+    for index, side in enumerate(sides):
+        marks[:, index].scatter_(1, side, True)
+    return marks.mT
 
 
 @full_precision
@@ -83,7 +86,7 @@ def patch_affinity(features: Tensor, reach: float = 15.0, temperature: float = 0
         (B, N, N) float64 weights, with no self-loops.
     """
     unit = F.normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
-    offsets = _falloff(unit, reach) - 1 / temperature
+    offsets = constant(unit, _falloff, math.isqrt(unit.shape[1]), reach, -1 / temperature, unit.dtype)
     return torch.baddbmm(offsets, unit, unit.mT, alpha=1 / temperature).exp().double()
 
 
@@ -91,14 +94,14 @@ def colour_affinity(lab: Tensor, reach: float, softness: float) -> Tensor:
     """Do as `patch_affinity` for (B, N, 3) colours, by exp(-ΔE / softness - distance / reach)."""
     planes = lab.mT.contiguous()
     differences = (planes[..., None] - planes[:, :, None]).square_().sum(1).sqrt_()
+    offsets = constant(lab, _falloff, math.isqrt(lab.shape[1]), reach, 0, lab.dtype)
     # The cap keeps the weights clear of subnormal numbers, which are slow on CPUs.
-    return torch.add(_falloff(lab, reach), differences.clamp_(max=30 * softness), alpha=-1 / softness).exp().double()
+    return torch.add(offsets, differences.clamp_(max=30 * softness), alpha=-1 / softness).exp().double()
 
 
-def _falloff(nodes: Tensor, reach: float) -> Tensor:
+def _falloff(side: int, reach: float, offset: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Give the (N, N) logarithms of the weights by distance alone."""
-    side = math.isqrt(nodes.shape[1])
-    logarithms = patch_distances(side, nodes.device).to(nodes.dtype) * (-20 / side / reach)
+    logarithms = patch_distances(side, device).to(dtype) * (-20 / side / reach) + offset
     logarithms.diagonal().fill_(-math.inf)
     return logarithms
 

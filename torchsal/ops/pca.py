@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchsal.ops.constants import constant
 from torchsal.ops.precision import full_precision
 
 
@@ -31,17 +32,19 @@ def pca_subspace(features: Tensor, components: int = 20, present: Tensor | None 
     trace = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None].clamp(min=1e-30)
     # The shift keeps every Cholesky factor defined when the features have fewer dimensions than are asked for.
     identity = torch.eye(nodes, dtype=gram.dtype, device=gram.device)
-    gram = gram / trace + 1e-6 * identity
-    square = _unit_trace(gram @ gram)
-    fourth = _unit_trace(square @ square)
+    gram = torch.add(gram / trace, identity, alpha=1e-6)
+    basis = _iterate(gram, constant(gram, _start, nodes, components), steps=2)
 
-    # Sines of squares stand in for a random start, and leave the random state alone.
-    basis = torch.arange(nodes * components, dtype=gram.dtype, device=gram.device).square().sin().view(nodes, -1)
-    # A flat spectrum needs dozens of steps. Higher powers take them at once, when the basis is orthogonal enough.
-    for power, steps in (gram, 2), (square + 1e-9 * identity, 1), (fourth + 1e-12 * identity, 7):
-        for _ in range(steps):
-            basis = power @ basis
-            basis = _divide_by_root(basis, basis.mT @ basis)
+    # A flat spectrum needs about a hundred steps, and high powers of G would drown its last wanted axis in its first.
+    # G (G + cI)⁻¹ has the same axes, and with c near that last eigenvalue its powers keep them all in range.
+    last = basis[..., -1:]
+    factor = torch.linalg.cholesky_ex(identity.addcdiv(gram, last.mT @ gram @ last, value=1 / 3)).L
+    inverse_root = torch.linalg.solve_triangular(factor, identity, upper=False)
+    power = torch.baddbmm(identity, inverse_root.mT, inverse_root, alpha=-1)
+    for steps in 1, 6:
+        square = power @ power
+        power = square @ square
+        basis = _iterate(power, basis, steps)
     spanned = gram @ basis
     return (_divide_by_root(spanned, basis.mT @ spanned) * trace.sqrt()).to(features.dtype)
 
@@ -65,13 +68,21 @@ def pca_lowrank(features: Tensor, components: int = 20, present: Tensor | None =
     return torch.stack(projected)
 
 
+def _start(nodes: int, components: int, device: torch.device) -> Tensor:
+    """Sines of squares stand in for a random start, and leave the random state alone."""
+    return torch.arange(nodes * components, dtype=torch.float64, device=device).square().sin().view(nodes, -1)
+
+
 def _centre(features: Tensor, present: Tensor | None) -> Tensor:
     weights = torch.ones_like(features[..., :1]) if present is None else present[..., None].to(features.dtype)
     return (features - (features * weights).sum(1, keepdim=True) / weights.sum(1, keepdim=True)) * weights
 
 
-def _unit_trace(matrices: Tensor) -> Tensor:
-    return matrices / matrices.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
+def _iterate(matrices: Tensor, basis: Tensor, steps: int) -> Tensor:
+    for _ in range(steps):
+        basis = matrices @ basis
+        basis = _divide_by_root(basis, basis.mT @ basis)
+    return basis
 
 
 def _divide_by_root(columns: Tensor, square: Tensor) -> Tensor:

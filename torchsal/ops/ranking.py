@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.ops.precision import full_precision
@@ -23,7 +24,7 @@ class Ranker:
         weights = weights.double()
         degrees = weights.sum(-1, keepdim=True)
         self.alpha = alpha
-        self.degrees = torch.where(degrees > 0, degrees, 1)
+        self.degrees = F.threshold(degrees, 0, 1)
         system = weights * -alpha
         system.diagonal(dim1=1, dim2=2).add_(self.degrees[..., 0])
         self.factor = torch.linalg.cholesky_ex(system).L
@@ -76,15 +77,15 @@ def rescale(values: Tensor, present: Tensor | None = None) -> Tensor:
         >>> rescale(torch.tensor([[[2.0], [3.0], [6.0]]])).flatten()
         tensor([0.0000, 0.2500, 1.0000])
     """
-    if present is not None:
-        # Absent nodes stand in as copies of a present one, which moves neither end of the range.
-        stand_in = present.to(torch.uint8).argmax(1, keepdim=True)
-        nodes = torch.where(present, torch.arange(values.shape[1], device=values.device), stand_in)
-        return rescale(values.gather(1, nodes[..., None].expand_as(values))) * present[..., None].to(values.dtype)
-    low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+    if present is None:
+        low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+    else:
+        low = values.where(present[..., None], math.inf).amin(1, keepdim=True)
+        high = values.where(present[..., None], -math.inf).amax(1, keepdim=True)
     # A range this small beside the values is rounding noise.
     span = high - low
-    return (values - low) / span.masked_fill(span <= 1e-5 * high.abs(), math.inf)
+    scaled = (values - low) / span.masked_fill(span <= 1e-5 * high.abs(), math.inf)
+    return scaled if present is None else scaled * present[..., None]
 
 
 def share_of_best(values: Tensor) -> Tensor:
@@ -103,5 +104,5 @@ def border_prior(ranks: Tensor, present: Tensor | None = None) -> Tensor:
     Returns:
         (B, N, 1) scores in [0, 1].
     """
-    top, bottom, left, right = (1 - rescale(ranks, present)).split(1, dim=-1)
-    return rescale(top * bottom * left * right, present)
+    pairs = torch.mul(*(1 - rescale(ranks, present)).chunk(2, dim=-1))
+    return rescale(torch.mul(*pairs.chunk(2, dim=-1)), present)

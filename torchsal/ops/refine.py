@@ -4,25 +4,30 @@ import math
 
 import torch
 import torch.nn.functional as F
-from kornia.filters import box_blur, get_gaussian_kernel1d
+from kornia.filters import box_blur
 from torch import Tensor
 
+from torchsal.ops.constants import constant
 from torchsal.ops.precision import full_precision
 from torchsal.ops.resample import resize
 
 
-def blur(images: Tensor, sigma: float) -> Tensor:
+def blur(images: Tensor, sigma: float, dims: tuple[int, ...] = (-2, -1)) -> Tensor:
     """Blur (B, C, H, W) with a Gaussian cut at three sigmas, mirrored at the borders."""
-    radius = math.ceil(3 * sigma)
-    taps = get_gaussian_kernel1d(2 * radius + 1, images.new_full((1, 1), sigma))[0]
-    blurred = F.pad(images, (radius,) * 4, mode="reflect")
+    taps = constant(images, _gaussian, sigma, images.dtype)
+    blurred = F.pad(images, [len(taps) // 2 * (dim in dims) for dim in (-1, -1, -2, -2)], mode="reflect")
     # Shifted sums beat a convolution over so few channels, and TF32 does not touch them.
-    for dim in -2, -1:
+    for dim in dims:
         first, *others = blurred.unfold(dim, len(taps), 1).unbind(-1)
         blurred = first * taps[0]
         for shifted, tap in zip(others, taps[1:], strict=True):
             blurred.addcmul_(shifted, tap)
     return blurred
+
+
+def _gaussian(sigma: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    radius = math.ceil(3 * sigma)
+    return (torch.arange(-radius, radius + 1, dtype=dtype, device=device).square() / (-2 * sigma**2)).softmax(0)
 
 
 @full_precision
@@ -56,13 +61,11 @@ def diffuse(
             for d in distances
         ]
 
-    centre = lab[:, :, None, None]
-    differences = torch.stack(
-        [
-            (centre.expand_as(shifts).contiguous().sub_(shifts)).square_().sum(1, keepdim=True)
-            for shifts in neighbours(lab)
-        ]
-    ).sqrt_()
+    # The shifts overlap in memory, and a plain copy of them is much faster to work on.
+    apart = lab.new_empty(lab.shape[0], len(distances), 3, 3, 3, height, width)
+    for index, shifts in enumerate(neighbours(lab)):
+        apart[:, index] = shifts
+    differences = apart.sub_(lab[:, None, :, None, None]).square_().sum(2, keepdim=True).sqrt_().transpose(0, 1)
     # A pixel is not its own neighbour.
     differences[:, :, :, 1, 1].fill_(1e4)
     nearest = differences.amin((0, 3, 4), keepdim=True)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.errors import UsageError
+from torchsal.ops.constants import constant, numbers
 from torchsal.ops.precision import full_precision
 from torchsal.ops.resample import resize_nearest
 
@@ -41,25 +42,31 @@ def slic(lab: Tensor, count: int = 200, compactness: float = 20.0, rounds: int =
     cell_height, cell_width = -(-height // side), -(-width // side)
     even = resize_nearest(lab, (side * cell_height, side * cell_width))
     step = compactness / math.sqrt(cell_height * cell_width)
-    y, x = (torch.arange(length, device=lab.device) * step for length in even.shape[-2:])
-    planes = torch.broadcast_tensors(*even.unbind(1), y[:, None], x, even.new_ones(()))
+    places = constant(lab, _places, side * cell_height, side * cell_width, step)
+    planes = torch.broadcast_tensors(*even.unbind(1), *places)
     cells = torch.stack([p.view(batch, side, cell_height, side, cell_width).transpose(2, 3) for p in planes], dim=3)
 
     points = cells.flatten(-2)
     stride = max(min(cell_height, cell_width) // 5, 1)
     sample = cells[..., stride // 2 :: stride, stride // 2 :: stride].flatten(-2).contiguous()
-    neighbours = _neighbour_cells(side, lab.device)
+    neighbours = constant(lab, _neighbour_cells, side)
     centres = points.mean(-1).flatten(1, 2)
     points, sample = points.flatten(1, 2), sample.flatten(1, 2)
     targets = neighbours[:, None].expand(batch, -1, centres.shape[-1])
     for _ in range(rounds - 1):
         members = _nearest(centres, neighbours, sample)
-        sums = torch.zeros_like(centres).scatter_add_(1, targets, (members @ sample.mT).flatten(1, 2))
-        centres = torch.where(sums[..., -1:] > 0, sums / sums[..., -1:], centres)
+        # A trace of the old centre keeps one that no pixel chose where it is.
+        sums = (centres * 2**-30).scatter_add_(1, targets, (members @ sample.mT).flatten(1, 2))
+        centres = sums / sums[..., -1:]
 
     chosen = _nearest(centres, neighbours, points).mul_(neighbours.view(-1, 9, 1).float()).amax(2)
     labels = chosen.view(batch, side, side, cell_height, cell_width).transpose(2, 3).reshape(batch, 1, *even.shape[-2:])
     return resize_nearest(labels, (height, width))[:, 0].long()
+
+
+def _places(height: int, width: int, step: float, device: torch.device) -> Tensor:
+    y, x = (torch.arange(length, device=device) * step for length in (height, width))
+    return torch.stack(torch.broadcast_tensors(y[:, None], x, x.new_ones(())))
 
 
 def _neighbour_cells(side: int, device: torch.device) -> Tensor:
@@ -74,7 +81,8 @@ def _nearest(centres: Tensor, neighbours: Tensor, points: Tensor) -> Tensor:
     # |p - c|² is least where p·c - |c|²/2 is greatest. Measuring from the cell's own centre keeps the products small.
     own = centres[:, :, None, :-1]
     offsets = centres[..., :-1].index_select(1, neighbours).unflatten(1, (-1, 9)) - own
-    bias = (offsets * (offsets / -2 - own)).sum(-1, keepdim=True)
+    midpoints = own.add(offsets, alpha=0.5)
+    bias = numbers(own, (0,)).addcmul(offsets, midpoints, value=-1).sum(-1, keepdim=True)
     closeness = torch.cat([offsets, bias], dim=-1) @ points
     return closeness.eq_(closeness.amax(2, keepdim=True))
 
@@ -105,7 +113,7 @@ def areas(labels: Tensor, count: int) -> Tensor:
 def tally(indices: Tensor, count: int) -> Tensor:
     """Count how often each index occurs in each row, as `bincount` would without asking the host for a size."""
     totals = indices.new_zeros((indices.shape[0], count), dtype=torch.float32)
-    return totals.scatter_add_(1, indices, totals.new_ones(()).expand_as(indices))
+    return totals.scatter_add_(1, indices, numbers(totals, (1,)).expand_as(indices))
 
 
 @full_precision
@@ -142,7 +150,7 @@ def total(features: Tensor, labels: Tensor, count: int) -> Tensor:
     step = labels.shape[1] // height
     if step <= 2 and (height * step, width * step) == labels.shape[1:]:
         # Each cell's row of channels goes to the superpixel of each of its pixels.
-        nodes = labels + torch.arange(batch, device=labels.device)[:, None, None] * count
+        nodes = labels.add(torch.arange(batch, device=labels.device)[:, None, None], alpha=count)
         nodes = F.pixel_unshuffle(nodes[:, None], step).flatten(2)
         sums = features.new_zeros((batch * count, channels), dtype=dtype)
         # In strips, so that no float32 copy of a whole layer exists.
@@ -153,15 +161,21 @@ def total(features: Tensor, labels: Tensor, count: int) -> Tensor:
         return sums.view(batch, count, channels)
 
     # With larger cells it is cheaper to scatter each superpixel's share of each cell, and multiply.
-    y, x = (
-        (torch.arange(fine, device=labels.device) * 2 + 1) * coarse // (2 * fine)
-        for fine, coarse in zip(labels.shape[1:], (height, width), strict=True)
-    )
-    pairs = torch.add(y[:, None] * width + x, labels, alpha=height * width)
+    cells = constant(labels, _cells, *labels.shape[1:], height, width)
+    pairs = torch.add(cells, labels, alpha=height * width)
     shares = tally(pairs.flatten(1), count * height * width).unflatten(1, (count, height * width))
     if features.dtype == torch.float16:  # its sums would overflow
         rows = rows.float()
     return (shares.to(rows.dtype) @ rows).to(dtype)
+
+
+def _cells(fine_height: int, fine_width: int, height: int, width: int, device: torch.device) -> Tensor:
+    """Give the number of the coarse cell that each fine pixel's centre lies in."""
+    y, x = (
+        (torch.arange(fine, device=device) * 2 + 1) * coarse // (2 * fine)
+        for fine, coarse in ((fine_height, height), (fine_width, width))
+    )
+    return y[:, None] * width + x
 
 
 @full_precision

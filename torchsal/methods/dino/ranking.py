@@ -9,6 +9,7 @@ from torch import Tensor
 from torchsal.features.colour import to_lab
 from torchsal.methods.base import Stages
 from torchsal.methods.dino.head import WIDTH, Head
+from torchsal.ops.constants import constant
 from torchsal.ops.graph import as_grid, patch_affinity, patch_borders, patch_distances
 from torchsal.ops.hints import keep_hinted, steer
 from torchsal.ops.ranking import Ranker, border_prior, rescale, share_of_best
@@ -50,7 +51,7 @@ def rank_patches(
     side = math.isqrt(keys.shape[1])
     # All keys share a large common part. Without much of it, an object's parts hold together better.
     ranker = Ranker(patch_affinity(keys[..., :WIDTH] - CENTRING * head.mean_key, temperature=TEMPERATURE), ALPHA)
-    on_border = patch_borders(side, keys.device)
+    on_border = constant(keys, patch_borders, side)
     from_borders = ranker.average(on_border * (1 - prior**3) if spare_objects else on_border)
     inside = border_prior(from_borders)
     marks = None if hints is None else F.adaptive_avg_pool2d(hints, side).flatten(2).mT

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.methods.dinov2.patches import CENTRING
+from torchsal.ops.constants import constant
 from torchsal.ops.graph import as_grid, patch_affinity, patch_distances
 from torchsal.ops.hints import connected_to, hinted_box
 from torchsal.ops.ranking import Ranker, share_of_best
@@ -40,7 +41,7 @@ def hint_cues(features: Tensor, hints: Tensor) -> Tensor:
     marks = F.adaptive_max_pool2d(hints * boxed, side).flatten(2)
     given = marks.amax(2)
     # With no click, the nearest is far beyond the frame.
-    distances = (patch_distances(side, marks.device) * (20 / side) + 1000 * (1 - marks[:, :, None])).amin(3).mT
+    distances = (constant(marks, patch_distances, side) * (20 / side) + 1000 * (1 - marks[:, :, None])).amin(3).mT
     nearness = [(distances / -reach).clamp(min=-30).exp() * given[:, None] for reach in _REACHES]
     spaces = F.normalize(features[:, :, 1::2].float(), dim=-1).transpose(1, 2)
     likeness = (spaces @ F.normalize(marks[:, None] @ spaces, dim=-1).mT).transpose(1, 2).flatten(2)

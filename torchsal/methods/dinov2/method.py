@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.features.colour import stretch_contrast
@@ -126,8 +127,8 @@ class DinoV2(LearnedDetector):
         return stages | {"chance": logits.sigmoid(), "refined": refine(soften(logits), patches.lab)}, logits
 
     def sharpen(self, scores: Tensor) -> Tensor:
-        """Pass scores through a sigmoid about 0.5, whose ends round to 0 and 255."""
-        return scores.sub_(0.5).mul_(STEEPNESS).sigmoid_()
+        """Pass scores through a sigmoid about 0.5, and make zero of what would be saved as zero."""
+        return F.threshold_(scores.sub_(0.5).mul_(STEEPNESS).sigmoid_(), 0.5 / 255, 0)
 
     def look_again(
         self, images: Tensor, hints: Tensor | None, glance: Stages, logits: Tensor, wanted: Tensor | float

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchsal.features.colour import to_lab
 from torchsal.features.dino import DinoV2Tokens
 from torchsal.features.vit import DINOV2
+from torchsal.ops.constants import constant
 from torchsal.ops.graph import colour_affinity, patch_affinity, patch_borders
 from torchsal.ops.ranking import Ranker, border_prior
 
@@ -39,7 +40,7 @@ def describe(network: DinoV2Tokens, images: Tensor) -> tuple[Patches, Tensor]:
     """Describe (B, 3, S, S) RGB in [0, 1]. Also give the (B, len(GRAPHS), N, 4) rankings from the borders."""
     features, class_token, attention = network.forward(images, BLOCKS, ATTENDING)
     pixels = F.avg_pool2d(images, 2)
-    # The pixels and the patches' means share one conversion, which is two dozen kernels.
+    # The pixels and the patches' means share one conversion, which is many small kernels.
     colours = torch.cat([pixels.flatten(2), F.avg_pool2d(pixels, DINOV2.patch // 2).flatten(2)], dim=2)
     lab, patch_lab = to_lab(colours[..., None])[..., 0].split(
         [colours.shape[2] - features.shape[1], features.shape[1]], 2
@@ -49,12 +50,11 @@ def describe(network: DinoV2Tokens, images: Tensor) -> tuple[Patches, Tensor]:
     reached = 1 + (ranks.sum(-1, keepdim=True) + 0.001).log() / 3
     rankings = torch.cat([border_prior(ranks), reached], dim=-1).float().unflatten(0, (len(GRAPHS), -1))
     last = features[:, :, -1]
-    likeness = last @ F.normalize(class_token, dim=-1).mT / last.norm(dim=-1, keepdim=True)
+    likeness = last @ class_token.mT / last.norm(dim=-1, keepdim=True) / class_token.norm(dim=-1, keepdim=True)
     attended = (attention * features.shape[1] + 0.02).log() / 2
     cues = torch.cat([*rankings, 3 * likeness, attended], dim=-1)
-    return Patches(features, cues, lab.unflatten(2, pixels.shape[2:])), ranks.unflatten(0, (len(GRAPHS), -1)).transpose(
-        0, 1
-    )
+    by_image = ranks.unflatten(0, (len(GRAPHS), -1)).transpose(0, 1)
+    return Patches(features, cues, lab.unflatten(2, pixels.shape[2:])), by_image
 
 
 def rank_from_borders(features: Tensor, lab: Tensor) -> Tensor:
@@ -63,4 +63,4 @@ def rank_from_borders(features: Tensor, lab: Tensor) -> Tensor:
     # All features share a large common part. Without half of it, an object's parts hold together better.
     spaces = torch.sub(spaces, spaces.mean(1, keepdim=True), alpha=CENTRING)
     weights = patch_affinity(spaces, FEATURE_REACH, TEMPERATURE), colour_affinity(lab, COLOUR_REACH, COLOUR_SOFTNESS)
-    return Ranker(torch.cat(weights), ALPHA).average(patch_borders(math.isqrt(lab.shape[1]), lab.device))
+    return Ranker(torch.cat(weights), ALPHA).average(constant(lab, patch_borders, math.isqrt(lab.shape[1])))
