@@ -44,6 +44,17 @@ class Picture:
             place = self.chance.gauss(0.5, step / 4), 0.5 + (index - (count - 1) / 2) * step
             self.paste(cut if self.chance.random() < 0.4 else self.cut_thing(), area, place)
 
+    def cut_off(self) -> None:
+        """A thing that the frame cuts, alone or beside a whole one."""
+        chance, plain = self.chance, self.chance.random() < 0.6
+        self.pixels = drawing.backdrop(chance, SIDE) if plain else self.background()
+        side, area = chance.choice([0, 1]), drawing.log_uniform(chance, 0.03, 0.2)
+        if chance.random() < 0.7:
+            self.paste(self.cut_thing(), area * chance.uniform(0.5, 1.5), (chance.random(), 0.25 + side / 2))
+        cut = self.cut_thing()
+        shown = cut[..., : math.ceil(cut.shape[3] * chance.uniform(0.6, 0.95))]
+        self.paste(shown.flip(-1) if side else shown, area, (chance.random(), 1 - side))
+
     def scenery(self) -> None:
         """A scene with no object."""
         self.pixels = self.background()
@@ -150,6 +161,7 @@ class Picture:
 KINDS: dict[Callable[[Picture], None], float] = {
     Picture.small_objects: 0.09,
     Picture.touching: 0.025,
+    Picture.cut_off: 0.025,
     Picture.scenery: 0.008,
     Picture.pattern: 0.02,
     Picture.studio: 0.03,

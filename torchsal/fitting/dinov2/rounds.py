@@ -25,16 +25,18 @@ from torchsal.methods.prior import Prior
 from torchsal.ops.resample import resize
 
 FIRST_ROUND, LAST_ROUND = Schedule(epochs=0.35, batch_size=8), Schedule(epochs=3)
-TUNING = Schedule(epochs=6, batch_size=8, matrix_rate=0.002, other_rate=0.0005, weight_decay=0)
+TUNING = Schedule(epochs=16, batch_size=8, matrix_rate=0.004, other_rate=0.003, weight_decay=0)
 """For a head that is fitted already."""
+TUNING_SHOWINGS = 4000
+"""A larger set gets fewer epochs, to keep to this many samples shown, but no fewer than from scratch."""
 HALF_TRUST = 4
 """With this many labelled photos, a fit moves half of the way from where it started to what it learned."""
 HELD_OUT_SHARE, MOST_HELD_OUT = 5, 200
 """Every so-manieth photo with a mask is held out, up to this many."""
 TEACHER_SHARE = 0.5
 SIZE_POWERS = {"teacher": 1.25, "masks": 0.75}
-"""From scratch, a photo is shown in inverse proportion to this power of its label's area. Most photos have one large
-object, and a teacher's large labels are also the ones that take in the scenery."""
+"""A photo is shown in inverse proportion to this power of its label's area. Most photos have one large object, and
+a teacher's large labels are also the ones that take in the scenery. Masks that adapt a prior all count alike."""
 SMALL_AREA = 0.07
 """A smaller label counts as this large."""
 PICTURES_WITH_MASKS = 0.5
@@ -106,7 +108,7 @@ class Fit:
 
     def weights(self, photos: Sequence[int], labels: Table) -> dict[int, float]:
         """Say how often to show each photo. The mean is 1."""
-        power = 0 if self.start else SIZE_POWERS["masks" if self.photos.masks else "teacher"]
+        power = 0 if self.start and self.photos.masks else SIZE_POWERS["masks" if self.photos.masks else "teacher"]
         areas = [int((labels.read([photo])["label"] > 127).sum()) / SIDE**2 for photo in photos]
         # A teacher that finds nothing in a photo has most likely failed.
         weights = [max(area, SMALL_AREA) ** -power if area else 1.0 for area in areas]
@@ -143,7 +145,10 @@ class Fit:
 
     def trained(self, samples: Sequence[Sample], labels: Table, schedule: Schedule) -> Head:
         """Train a copy of the head."""
-        head, schedule = copy.deepcopy(self.head), schedule if self.start is None else TUNING
+        head = copy.deepcopy(self.head)
+        if self.start is not None:
+            epochs = min(max(TUNING_SHOWINGS / len(samples), LAST_ROUND.epochs), TUNING.epochs)
+            schedule = dataclasses.replace(TUNING, epochs=epochs)
         names = [(table.path.name, *rest) for table, *rest in samples]
         source = digest(names, labels.path.name, dataclasses.astuple(schedule), self.start and self.start.digest)
         train(head, samples, labels, schedule, self.store, self.store.path("head", source))
