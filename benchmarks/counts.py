@@ -65,7 +65,9 @@ def on_fake_gpu(model):
 
 def kernels_of(model, batch_size):
     """List the kernels of the second pass over bytes of the working size. The first also builds constants."""
-    keeping = mock.patch.multiple(constants, _may_keep=lambda _: True, _kept=functools.cache(constants._kept.__wrapped__))
+    keeping = mock.patch.multiple(
+        constants, _may_keep=lambda _: True, _kept=functools.cache(constants._kept.__wrapped__)
+    )
     with FakeTensorMode(), fused_attention(), keeping:
         side = on_fake_gpu(model).settings.working_size
         images = torch.empty(batch_size, 3, side, side, dtype=torch.uint8, device="cuda")

@@ -47,22 +47,27 @@ def on_best_device(method, **options):
 @contextlib.contextmanager
 def variants(methods, vgg19=None):
     """Give each method's `predict` by name. A `dinov2` method runs with both priors, which share equal passes."""
-    device, models, recent, describe = choose_device(), {}, [], dinov2.describe
+    device, models = choose_device(), {}
     for method in methods:
         for prior in ("label-free", "supervised") if method.startswith("dinov2") else (None,):
             weights = vgg19 if method in ("paper", "paper-high") else None
             model = torchsal.load(method, prior=prior, weights=weights).to(device)
             models[f"{method}, {prior}" if prior else method] = lambda photo, m=model: m.predict(photo.to(device))
+    with shared_passes(dinov2, "describe"):
+        yield models
+
+
+def shared_passes(owner, name):
+    """Patch a function of a network and images, so that models with the same network share their latest passes."""
+    function, recent = getattr(owner, name), []
 
     def shared(network, images):
-        found = next((result for seen, result in recent if torch.equal(seen, images)), None) or describe(
-            network, images
-        )
-        recent[:] = (images, found), *recent[:1]
-        return found
+        alike = (result for digest, seen, result in recent if digest == network.digest and torch.equal(seen, images))
+        result = next(alike, None) or function(network, images)
+        recent[:] = (network.digest, images, result), *recent[:1]
+        return result
 
-    with mock.patch.object(dinov2, "describe", shared):
-        yield models
+    return mock.patch.object(owner, name, shared)
 
 
 def iou(found, mask):

@@ -3,7 +3,9 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.datasets import figures, load_pairs, on_best_device, print_row, read_dataset, score
+import torchsal
+from benchmarks.datasets import figures, load_pairs, on_best_device, print_row, read_dataset, shared_passes
+from torchsal.features.vgg import VGG
 
 # P, R, F and AUC, from Table 2 of Electronics 12(2):449.
 PUBLISHED = {
@@ -42,7 +44,6 @@ ABLATIONS = [
     {"pca": "lowrank"},
     {"superpixels": "fast-slic"},
     {"backbone": "vgg16", "weights": None},
-    {"precision": "float32"},
 ]
 
 
@@ -51,26 +52,29 @@ def main():
     parser.add_argument("datasets", nargs="+", type=Path, help="with images/ and masks/, or with both in one folder")
     parser.add_argument("--weights", help="VGG19's; by default from the hub")
     parser.add_argument("--methods", nargs="*", default=METHODS)
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--ablations", action="store_true", help="also vary the paper's method")
     arguments = parser.parse_args()
 
-    headings = [
-        f"{folder.name}{part}" for folder in arguments.datasets for part in ("", ", published", ", maxF / IoU / MAE")
-    ]
-    print_row("P / R / F / AUC", *headings, header=True)
     runs = [(method, {}) for method in arguments.methods] + [("paper", o) for o in ABLATIONS if arguments.ablations]
-    for method, options in runs:
-        weights = arguments.weights if method in ("paper", "paper-high") else None
-        model, cells = on_best_device(method, **{"weights": weights} | options), []
-        for folder in arguments.datasets:
-            scores = score(model, load_pairs(read_dataset(folder)))
-            published = next((table for name, table in PUBLISHED.items() if name in folder.name.upper()), {})
-            cells += [
+    given = {"weights": arguments.weights, "precision": arguments.precision}
+    models = [on_best_device(m, **(given if m in ("paper", "paper-high") else {}) | options) for m, options in runs]
+    print_row("Data set", "method", "P / R / F / AUC", "published", "maxF / IoU / MAE", header=True)
+    for folder in arguments.datasets:
+        accumulators = [torchsal.metrics.Accumulator() for _ in runs]
+        with shared_passes(VGG, "forward"):
+            for photo, mask in load_pairs(read_dataset(folder)):
+                for model, accumulator in zip(models, accumulators, strict=True):
+                    accumulator.update(model(photo), mask)
+        published = next((table for name, table in PUBLISHED.items() if name in folder.name.upper()), {})
+        for (method, options), scores in zip(runs, (a.compute() for a in accumulators), strict=True):
+            print_row(
+                folder.name,
+                " ".join([method, *(f"{name}={value}" for name, value in options.items() if value)]),
                 figures(scores[name] for name in ("precision", "recall", "f_measure", "auc")),
                 figures(() if options else published.get(method, ())),
                 figures(scores[name] for name in ("max_f", "iou", "mae")),
-            ]
-        print_row(" ".join([method, *(f"{name}={value}" for name, value in options.items() if value)]), *cells)
+            )
 
 
 if __name__ == "__main__":

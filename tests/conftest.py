@@ -11,7 +11,6 @@ from torchvision.models.vgg import cfgs, make_layers
 import torchsal
 from tests.helpers import MR, SAMPLES, call_main
 from torchsal.methods import METHODS
-from torchsal.runtime.private import cpu_has_bfloat16
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -80,14 +79,13 @@ def model(load, method):
     return load(method)
 
 
-@pytest.fixture(params=["float32", "bfloat16"])
+@pytest.fixture(params=["float32", "auto"])
 def precise(request, load, method):
-    """The method in each precision that this machine can run it in."""
-    if request.param == "bfloat16" and not (
-        cpu_has_bfloat16() and method.startswith(("dino", "paper")) and method != "paper-low"
-    ):
-        pytest.skip("bfloat16 does not apply here")
-    return load(method, precision=request.param)
+    """The method in float32, and in the faster precision that this machine gives it: bfloat16 or int8."""
+    model = load(method) if request.param == "auto" else load(method, precision="float32")
+    if request.param == "auto" and model.precision == "float32":
+        pytest.skip("only float32 applies here")
+    return model
 
 
 @pytest.fixture

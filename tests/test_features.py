@@ -88,9 +88,24 @@ def test_dinov2_tokens_and_attention_are_timms(photos):
     torch.testing.assert_close(attention[0].T, (query @ key.mT / 8)[:, 0, 5:].softmax(-1), atol=1e-4, rtol=0)
 
 
-def test_a_cpu_without_bfloat16_instructions_runs_float32(monkeypatch):
+def test_a_cpu_without_bfloat16_instructions_runs_float32_with_int8(monkeypatch, options, load, photos):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     assert network_dtype("auto", torch.device("cpu")) == torch.float32
+    if private.cpu_has_int8_linear():
+        fast, exact = torchsal.load(**options("dinov2")), load("dinov2", precision="float32")
+        assert (fast.precision, exact.precision) == ("float32 and int8", "float32")
+        assert same(fast(photos), exact(photos)) and not torch.equal(fast(photos[:1]), exact(photos[:1]))
+
+
+@pytest.mark.skipif(not private.cpu_has_int8_linear(), reason="this CPU has no int8 kernel")
+def test_an_int8_layer_neither_saturates_nor_lets_one_token_coarsen_another():
+    layer = private.PackedLinear(torch.nn.Linear(384, 16)).requires_grad_(False)
+    layer.int8, layer.weight[0] = True, 0.05
+    tokens = torch.randn(1, 4, 384, generator=seeded())
+    tokens[0, 0], tokens[0, 1], tokens[0, 2] = 1000, 0, tokens[0, 2] / 100
+    with torch.no_grad():
+        error = layer(tokens) - F.linear(tokens, layer.weight, layer.bias)
+    assert (error.abs().amax(-1) <= 0.015 * tokens.abs().amax(-1) + 1e-6).all() and error.any()
 
 
 @pytest.mark.parametrize("method", ["dinov2-fast", "paper"])

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchsal.features.network import Precision
 from torchsal.features.vit import DINO, DINOV2, ViT
 from torchsal.ops.precision import full_precision
+from torchsal.runtime.private import PackedLinear, cpu_has_int8_linear
 
 
 class DinoKeys(ViT):
@@ -43,6 +45,14 @@ class DinoV2Tokens(ViT):
 
     def _take(self, vit: Any) -> None:
         self.norm = vit.norm
+
+    def set_precision(self, precision: Precision, compiled: bool) -> None:
+        """On CPUs without bfloat16, run the blocks' linear layers in int8. With it, they would gain nothing."""
+        super().set_precision(precision, compiled)
+        self.int8 = self.may_use_int8(precision, compiled) and self.dtype == torch.float32 and cpu_has_int8_linear()
+        for layer in self.blocks.modules():
+            if isinstance(layer, PackedLinear):
+                layer.int8 = self.int8
 
     @full_precision
     def forward(

@@ -29,6 +29,8 @@ class Network(nn.Module):
     """A pretrained network that takes RGB in [0, 1], and knows a digest of its weights."""
 
     digest: str
+    int8 = False
+    """Whether some layers run in int8."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -43,11 +45,15 @@ class Network(nn.Module):
     @property
     def precision(self) -> str:
         """The name of what the layers run in."""
-        return str(self.dtype).removeprefix("torch.")
+        return str(self.dtype).removeprefix("torch.") + " and int8" * self.int8
 
     def set_precision(self, precision: Precision, compiled: bool) -> None:
         """Take the precision that suits the present device."""
         self.to(network_dtype(precision, self.device))
+
+    def may_use_int8(self, precision: Precision, compiled: bool) -> bool:
+        """Say whether int8 is allowed. Its kernels are the CPU's, and the compiler does not take them."""
+        return precision == "auto" and not compiled and self.device.type == "cpu"
 
     def standardise(self, images: Tensor) -> Tensor:
         """Apply ImageNet's mean and deviation, and take the layers' dtype and memory layout."""

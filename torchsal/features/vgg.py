@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchsal.features.network import Network, Precision
 from torchsal.io.weights import HubModel, fetch, load_weights
 from torchsal.ops.precision import full_precision
-from torchsal.runtime.private import conv_relu, cpu_has_int8
+from torchsal.runtime.private import conv_relu, cpu_has_int8_convolution
 
 Backbone = Literal["vgg19", "vgg16"]
 
@@ -29,9 +29,6 @@ class VGG(Network):
         weights: A .pth or .safetensors file with torchvision's names, whole or cut. By default, from the hub.
     """
 
-    int8 = False
-    """Whether the six widest layers, which take most of the time, run in int8."""
-
     def __init__(self, backbone: Backbone = "vgg19", weights: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
         path = fetch(_HUB[backbone]) if weights is None else weights
@@ -44,15 +41,10 @@ class VGG(Network):
         self.features.to(memory_format=torch.channels_last)
         self.requires_grad_(False)
 
-    @property
-    def precision(self) -> str:
-        """The name of what the layers run in."""
-        return super().precision + " and int8" * self.int8
-
     def set_precision(self, precision: Precision, compiled: bool) -> None:
-        """Add int8 on CPUs that suit it."""
+        """On CPUs that suit it, run the six widest layers, which take most of the time, in int8."""
         super().set_precision(precision, compiled)
-        self.int8 = precision == "auto" and not compiled and self.device.type == "cpu" and cpu_has_int8()
+        self.int8 = self.may_use_int8(precision, compiled) and cpu_has_int8_convolution()
 
     @full_precision
     def forward(self, images: Tensor) -> list[Tensor]:

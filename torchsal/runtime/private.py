@@ -21,9 +21,14 @@ def cpu_has_bfloat16() -> bool:
     return _works(lambda: torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def cpu_has_int8() -> bool:
-    """Say whether the CPU has VNNI. Older ones gain little from int8, and their sums can saturate."""
+def cpu_has_int8_convolution() -> bool:
+    """Say whether the CPU has VNNI. Without it, the sums of weights that use all eight bits can saturate."""
     return _works(lambda: torch.cpu._is_vnni_supported()) and _kernel_works(_int8_convolution, torch.float32)
+
+
+def cpu_has_int8_linear() -> bool:
+    """Say whether `PackedLinear` can run in int8."""
+    return _kernel_works(_int8_linear, torch.float32)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
@@ -37,13 +42,18 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 class PackedLinear(nn.Linear):
     """A frozen linear layer whose weights are laid out once for the CPU's matrix units, not on every call."""
 
+    int8 = False
+
     def __init__(self, layer: nn.Linear, gelu: bool = False) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight, self.bias, self.gelu = layer.weight, layer.bias, gelu
 
     def forward(self, input: Tensor) -> Tensor:
         """Apply the layer, and a GELU if it was asked for."""
-        if _can_pack(self, _linear):
+        if self.int8 and _can_pack(self, _int8_linear):
+            return _int8_linear(self, input)
+        # With only AVX2, the plain product is the faster one in float32.
+        if _can_pack(self, _linear) and (input.dtype != torch.float32 or _has_avx512()):
             return _linear(self, input)
         output = F.linear(input, self.weight, self.bias)
         return F.gelu(output) if self.gelu else output
@@ -62,6 +72,10 @@ def _works(call: Callable[[], object]) -> bool:
         return False
 
 
+def _has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def _can_pack(layer: Any, kernel: Callable[[Any, Tensor], Tensor]) -> bool:
     """Packed layers have no gradient. The compiler lays weights out by itself."""
     if torch.compiler.is_compiling() or not layer.weight.is_cpu or torch.is_grad_enabled():
@@ -75,7 +89,9 @@ def _kernel_works(kernel: Callable[[Any, Tensor], Tensor], dtype: torch.dtype) -
         return False
     with torch.inference_mode(False), torch.no_grad():
         form: Any = {"device": "meta", "dtype": dtype}
-        layer = PackedLinear(nn.Linear(8, 8, **form)) if kernel is _linear else nn.Conv2d(8, 8, 3, **form)
+        layer = (
+            PackedLinear(nn.Linear(8, 8, **form)) if kernel in (_linear, _int8_linear) else nn.Conv2d(8, 8, 3, **form)
+        )
         for parameter in layer.to_empty(device="cpu").parameters():
             parameter.fill_(1)
         return _works(lambda: kernel(layer, torch.ones(1, 8, 8, 8, dtype=dtype, device="cpu")))
@@ -93,6 +109,16 @@ def _linear(layer: PackedLinear, inputs: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, _packed(layer, _pack_linear), layer.bias, activation, [], "none")
 
 
+def _int8_linear(layer: PackedLinear, inputs: Tensor) -> Tensor:
+    """Each token has its own scale, so that neither an outlier nor the rest of the batch coarsens it."""
+    steps = torch.maximum(inputs.amax(-1, keepdim=True), -inputs.amin(-1, keepdim=True)).float().clamp_(min=1e-6) / 127
+    levels = torch.addcdiv(torch.full_like(steps, 128.5), inputs, steps).to(torch.int16).to(torch.uint8)
+    weights = _packed(layer, _pack_int8_linear)
+    sums = torch.ops.onednn.qlinear_pointwise(levels, 1.0, 128, *weights, None, 1.0, 0, inputs.dtype, "none", [], "")
+    output = torch.addcmul(layer.bias, sums, steps.to(inputs.dtype), out=sums)
+    return F.gelu(output) if layer.gelu else output
+
+
 def _convolution(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
     weight = _packed(layer, _pack_convolution)
     return torch.ops.mkldnn._convolution_pointwise(inputs, weight, layer.bias, *_GEOMETRY, "relu", [], "")
@@ -103,12 +129,18 @@ def _int8_convolution(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
         return torch.cat([_int8_convolution(layer, image) for image in inputs.split(1)])
     step = max(float(inputs.permute(0, 2, 3, 1).amax()), 1e-6) / 254
     levels = (inputs * (1 / step)).round_().to(torch.uint8)
-    weights = _packed(layer, _pack_int8)
+    weights = _packed(layer, _pack_int8_convolution)
     return torch.ops.onednn.qconv_pointwise(levels, step, 0, *weights, *_GEOMETRY, 1.0, 0, inputs.dtype, "relu", [], "")
 
 
 def _pack_linear(layer: nn.Linear) -> Any:
     return torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 256)
+
+
+def _pack_int8_linear(layer: nn.Linear) -> tuple[Any, Tensor, Tensor]:
+    # With seven bits, the 16-bit sums of a CPU without VNNI cannot saturate.
+    levels, scales, zeros = _quantised(layer.weight, 63)
+    return torch.ops.onednn.qlinear_prepack(levels, [256, layer.in_features]), scales, zeros
 
 
 def _pack_convolution(layer: nn.Conv2d) -> Any:
@@ -117,8 +149,15 @@ def _pack_convolution(layer: nn.Conv2d) -> Any:
     )
 
 
-def _pack_int8(layer: Any) -> tuple[Any, Tensor, Tensor, Tensor]:
-    scales = layer.weight.float().abs().amax((1, 2, 3)).clamp(min=1e-12) / 127
-    levels = (layer.weight / scales[:, None, None, None]).round().to(torch.int8).contiguous()
+def _pack_int8_convolution(layer: Any) -> tuple[Any, Tensor, Tensor, Tensor]:
+    levels, scales, zeros = _quantised(layer.weight, 127)
     weight = torch.ops.onednn.qconv_prepack(levels, scales, 1.0, 0, *_GEOMETRY, [1, layer.in_channels, 56, 56])
-    return weight, scales, torch.zeros_like(scales, dtype=torch.int64), layer.bias.float()
+    return weight, scales, zeros, layer.bias.float()
+
+
+def _quantised(weight: Tensor, highest: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Give int8 weights, and each output's scale and zero point."""
+    rows = weight.float().flatten(1)
+    scales = rows.abs().amax(1).clamp(min=1e-12) / highest
+    levels = (rows / scales[:, None]).round().to(torch.int8).view(weight.shape)
+    return levels, scales, torch.zeros_like(scales, dtype=torch.int64)

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -141,9 +142,7 @@ class Store:
         own: Fields = dict.fromkeys(("label", "ids"), ("u1", (1, *LABEL_SIZE)))
         source = digest(labels.path.name, list(photos))
         return [
-            self._views(
-                kind.__name__, source, SIDE, _count(share * amount, len(photos)), lambda i, k=kind: view(k, i), own
-            )  # type: ignore[misc]
+            self._views(kind.__name__, source, SIDE, _count(share * amount, len(photos)), partial(view, kind), own)
             for kind, share in KINDS.items()
         ]
 

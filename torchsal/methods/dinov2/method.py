@@ -128,7 +128,7 @@ class DinoV2(LearnedDetector):
 
     def sharpen(self, scores: Tensor) -> Tensor:
         """Pass scores through a sigmoid about 0.5, and make zero of what would be saved as zero."""
-        return F.threshold_(scores.sub_(0.5).mul_(STEEPNESS).sigmoid_(), 0.5 / 255, 0)
+        return F.threshold(scores.sub_(0.5).mul_(STEEPNESS).sigmoid_(), 0.5 / 255, 0, inplace=True)
 
     def look_again(
         self, images: Tensor, hints: Tensor | None, glance: Stages, logits: Tensor, wanted: Tensor | float
