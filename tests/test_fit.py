@@ -121,7 +121,7 @@ def test_muon_makes_an_update_nearly_orthogonal():
     ("name", "size", "record"),
     [
         ("dino label-free", 1e6, {"labels": "own output", "images": 600}),
-        ("dinov2 label-free", 4e6, {"labels": "own output", "images": 10_553, "masks": 0, "start": None}),
+        ("dinov2 label-free", 4e6, {"labels": "own output", "images": 3000, "masks": 0, "start": "8f541a3f1f4d9793"}),
         ("dinov2 supervised", 4e6, {"labels": "masks", "images": 10_553, "start": None}),
     ],
 )

@@ -169,3 +169,10 @@ def test_a_wrong_line_of_hints_is_named(detect, two_photos, line, words, done):
     Path("hints.jsonl").write_text(f"\n{line}\n")
     result = detect("--hints", "hints.jsonl")
     assert result.returncode == 1 and words in result.stderr and result.stdout[:6] == done
+
+
+def test_a_click_on_what_the_default_rejects_still_gives_an_object():
+    photo, (x, y) = torchsal.read_image(SAMPLES / "astronaut.jpg"), (40, 200)
+    assert torchsal.detect(photo)[y, x] < 0.1
+    (flag,) = torchsal.find_objects(photo, clicks=[(x, y)]).objects
+    assert flag.mask[y, x] and 2000 < flag.area < 50_000 and not flag.mask[120, 225]

@@ -32,12 +32,20 @@ def backdrop(chance: Random, side: int) -> Tensor:
 
 
 def shape(chance: Random, side: int) -> Tensor:
-    """Draw the mask of a disc, a regular polygon or a lobed blob."""
+    """Draw the mask of a disc, a regular polygon, a lobed blob, or a body with limbs, which teachers tend to lose."""
     mask, kind, radius = Image.new("L", (side, side)), chance.random(), side / 2 - 1
     pen = ImageDraw.Draw(mask)
-    if kind < 0.4:
+    if kind < 0.3:
         pen.ellipse((0, 0, side - 1, side - 1), 255)
-    elif kind < 0.7:
+    elif kind < 0.55:
+        pen.ellipse([side * chance.uniform(low, low + 0.25) for low in (0.1, 0.1, 0.6, 0.55)], 255)
+        for _ in range(chance.randint(2, 6)):
+            angle, joint, width = chance.uniform(0, 2 * np.pi), side / 2 * (1 + 1j), log_uniform(chance, 0.02, 0.09)
+            for taper in 1.5, 1:
+                end = joint + radius * chance.uniform(0.4, 0.5) * np.exp(1j * chance.gauss(angle, 0.3))
+                pen.line([joint.real, joint.imag, end.real, end.imag], 255, round(side * width * taper))
+                joint = end
+    elif kind < 0.78:
         corners, turn = chance.choice([3, 4, 4, 4, 6, 8]), chance.choice([0, 0, chance.uniform(0, 90)])
         pen.regular_polygon((side / 2, side / 2, radius), corners, turn, 255)
     else:

@@ -164,7 +164,7 @@ KINDS: dict[Callable[[Picture], None], float] = {
     Picture.cut_off: 0.025,
     Picture.scenery: 0.008,
     Picture.pattern: 0.02,
-    Picture.studio: 0.03,
+    Picture.studio: 0.06,
     Picture.sign: 0.025,
     Picture.far_away: 0.04,
     Picture.several: 0.025,

@@ -29,7 +29,7 @@ TUNING = Schedule(epochs=16, batch_size=8, matrix_rate=0.004, other_rate=0.003, 
 """For a head that is fitted already."""
 TUNING_SHOWINGS = 4000
 """A larger set gets fewer epochs, to keep to this many samples shown, but no fewer than from scratch."""
-HALF_TRUST = 4
+HALF_TRUST = 2
 """With this many labelled photos, a fit moves half of the way from where it started to what it learned."""
 HELD_OUT_SHARE, MOST_HELD_OUT = 5, 200
 """Every so-manieth photo with a mask is held out, up to this many."""

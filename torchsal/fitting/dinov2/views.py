@@ -31,6 +31,8 @@ SMALL_SIDE = FastDinoV2Settings.glance_size
 LABEL_SIZE = SIDE // 2, SIDE // 2
 WINDOWS, SMALL_VIEWS = 0.16, 0.12
 """How many of each there are for each photo."""
+ALSO_SMALL = Picture.studio, Picture.sign
+"""These pictures are described at the size of `dinov2-fast` too, whose patches are coarser than their thin parts."""
 FEW_PHOTOS = 150
 """A smaller set gets as many views as this, up to `MOST_VIEWS` times its own share."""
 MOST_VIEWS = 5
@@ -128,7 +130,7 @@ class Store:
     def pictures(self, photos: Sequence[int], labels: Table, amount: float) -> list[Table]:
         """Describe composed pictures of every kind, which keep their own labels. `amount` scales their number."""
 
-        def view(kind: Callable[[Picture], None], index: int) -> Rows:
+        def view(kind: Callable[[Picture], None], side: int, index: int) -> Rows:
             chance = random.Random(f"{kind.__name__} {index}")
 
             def draw() -> Tensor:
@@ -137,13 +139,14 @@ class Store:
 
             kind(picture := Picture(draw, chance))
             label = to_bytes(F.avg_pool2d(picture.label, 2))
-            return {"image": picture.pixels, "label": label, "ids": picture.ids[..., ::2, ::2]}
+            return {"image": resize(picture.pixels, (side, side)), "label": label, "ids": picture.ids[..., ::2, ::2]}
 
         own: Fields = dict.fromkeys(("label", "ids"), ("u1", (1, *LABEL_SIZE)))
         source = digest(labels.path.name, list(photos))
         return [
-            self._views(kind.__name__, source, SIDE, _count(share * amount, len(photos)), partial(view, kind), own)
+            self._views(name, source, side, _count(share * amount, len(photos)), partial(view, kind, side), own)
             for kind, share in KINDS.items()
+            for name, side in [(kind.__name__, SIDE), *[(f"small_{kind.__name__}", SMALL_SIDE)] * (kind in ALSO_SMALL)]
         ]
 
     def _framed(self, photo: int, window: tuple[float, ...], side: int) -> Rows:

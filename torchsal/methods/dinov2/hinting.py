@@ -19,8 +19,12 @@ _REACHES = 1.0, 4.0
 _CLICK_ALPHA, _CLICK_STEEPNESS = 0.95, 6.0
 _SAME_OBJECT = 0.22
 """The share of the best ranking from a click below which a patch is of another object."""
-_ZOOMED_LENIENCE = 7.0
+_ZOOMED_LENIENCE = 4.0
 """In logits. An object that fills its window spans more patches, so its far parts rank lower."""
+_AT_A_CLICK = 7.0
+"""All logits are raised until each click has this one, so a click on what the head rejects still gives an object."""
+_NEUTRAL_RANK, _MOST_AGAINST = 3.0, 6.0
+"""In logits: the ranking that neither raises nor lowers a cell, and the most that it lowers one."""
 _SALIENT = 0.5
 _RIM = 2
 
@@ -50,7 +54,7 @@ def hint_cues(features: Tensor, hints: Tensor) -> Tensor:
 
 
 def rank_from_clicks(logits: Tensor, features: Tensor, hints: Tensor, zoomed: bool) -> Tensor:
-    """Lower the logits of what ranks far from the clicks on the object, or close to one off it and joined to that.
+    """Keep what ranks close to the clicks on the object, and drop what ranks close to one off it and is joined to that.
 
     The head has learned that what an object rests on is often part of it, and a click says otherwise.
     """
@@ -62,14 +66,24 @@ def rank_from_clicks(logits: Tensor, features: Tensor, hints: Tensor, zoomed: bo
     part = torch.maximum(share_of_best(ranker.average(clicked) * (1 - clicked)), clicked)
     whole = resize(as_grid(share_of_best(ranker.average(part.clamp(max=0.5)))).float(), size)
     on, off = (_CLICK_STEEPNESS * (whole.clamp(min=1e-6) / _SAME_OBJECT).log()).split(1, dim=1)
-    unwanted = connected_to((logits > -2) & (off > on.clamp(min=0)), F.adaptive_max_pool2d(clicks[:, 1:], size) > 0)
-    logits = torch.where(unwanted, torch.minimum(logits, -off - 2), logits)
-    return torch.where(has_click(hints), torch.minimum(logits, on + _ZOOMED_LENIENCE * zoomed), logits)
+    at_on, at_off = (F.adaptive_max_pool2d(clicks, size) > 0).split(1, dim=1)
+    lift = ((_AT_A_CLICK - logits) * at_on).amax((2, 3), keepdim=True)
+    # The more the head doubted a click, the more its ranking decides.
+    share = (lift / _AT_A_CLICK).clamp(max=1)
+    chosen = logits + lift + share * (on - _NEUTRAL_RANK).clamp(min=-_MOST_AGAINST)
+    logits = torch.where(has_click(hints), torch.minimum(chosen, on + _ZOOMED_LENIENCE * zoomed), logits)
+    unwanted = connected_to((logits > -2) & (off > on.clamp(min=0)), at_off)
+    return torch.where(unwanted, torch.minimum(logits, -off - 2), logits)
 
 
 def without_lone_refusals(hints: Tensor) -> Tensor:
     """Drop the clicks off the object where there is none on it. Alone, they make the head refuse all that is alike."""
     return hints * (has_click(hints) | (_boxed(hints) == 0))
+
+
+def refusals(hints: Tensor, size: torch.Size) -> Tensor:
+    """Give the clicks off the object as (B, 1, *size), without what only lies outside a box."""
+    return F.adaptive_max_pool2d(hints[:, 1:] * _boxed(hints), size)
 
 
 def has_click(hints: Tensor) -> Tensor:

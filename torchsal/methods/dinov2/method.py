@@ -10,26 +10,38 @@ from torchsal.features.colour import stretch_contrast
 from torchsal.features.dino import DinoV2Tokens
 from torchsal.features.vit import DINOV2
 from torchsal.methods.base import Stages
-from torchsal.methods.dinov2.head import LAYOUT, Head
-from torchsal.methods.dinov2.hinting import has_click, hint_cues, keep_clicked, rank_from_clicks, without_lone_refusals
+from torchsal.methods.dinov2.head import CELLS, LAYOUT, Head
+from torchsal.methods.dinov2.hinting import (
+    has_click,
+    hint_cues,
+    keep_clicked,
+    rank_from_clicks,
+    refusals,
+    without_lone_refusals,
+)
 from torchsal.methods.dinov2.patches import GRAPHS, describe
 from torchsal.methods.learned import LearnedDetector, LearnedSettings
 from torchsal.methods.prior import find_prior
+from torchsal.ops.constants import numbers
 from torchsal.ops.graph import as_grid
 from torchsal.ops.refine import diffuse
-from torchsal.ops.resample import crop, enclose, feathered, resize, uncrop, window_around
+from torchsal.ops.resample import crop, enclose, feathered, inside, resize, uncrop, widen, window_around
 
 DIFFUSION_ROUNDS, DIFFUSION_DISTANCES = 4, (1, 2, 4)
 SOFTENING = 2.0
+LEAN, LEAN_BELOW = 0.2, 21
+"""Averaging wears away what is thinner than a patch, so the logits gain this for each patch that a side lacks."""
 STEEPNESS = 16.0
 WINDOW_FROM = 0.25
 """The window holds all that has this share of the highest chance."""
 WINDOW_MARGIN = 0.1, 0.04
 """On each side: a share of the object's extent, and one of the frame."""
 SMALLEST_WINDOW = 0.25
+NEAR_REFUSAL = 0.5
+"""A click off the object is near if it is within this share of the window's extent."""
 LOOK_SHARE = 0.6, 0.9
 """The second look's part in the logits, where its window is the whole frame and where it is a point."""
-CALIBRATIONS = (-3.56, 0.87, -2.03, -1.43, -0.12), (-2.6, 1.18, -1.28, -1.24, -0.17)
+CALIBRATIONS = (-3.47, 1.11, -1.4, -1.32, -0.18), (-2.63, 1.06, -1.21, -1.25, -0.17)
 """For a prior fitted with no masks, and for one fitted with them."""
 FEATHER = 0.05
 """Over this share of the window, its result fades into the glance's, so that its edge cuts nothing."""
@@ -136,7 +148,7 @@ class DinoV2(LearnedDetector):
         """Zoom in on what a glance found, and lay the window's result over the glance's."""
         frame, size = (images.shape[2], images.shape[3]), (self.settings.sizes[-1],) * 2
         possible, cells = soften(logits), (logits.shape[2], logits.shape[3])
-        window = choose_window(possible if hints is None else keep_clicked(possible, hints))
+        window = choose_window(possible) if hints is None else choose_hinted_window(possible, hints)
         extent = (window[:, 2:] - window[:, :2]).mean(1)[:, None, None, None]
         glance_share = 1 - LOOK_SHARE[1] + (LOOK_SHARE[1] - LOOK_SHARE[0]) * extent
         # Mirrored, the look makes other mistakes than the glance, even where the window is the whole frame.
@@ -167,8 +179,9 @@ class FineDinoV2(DinoV2):
 
 
 def soften(logits: Tensor) -> Tensor:
-    """Give chances without the overconfidence that fitting for IoU gives the head."""
-    return (logits / SOFTENING).sigmoid()
+    """Give chances without the overconfidence that fitting for IoU gives the head, and lean to the object."""
+    lean = LEAN * max(LEAN_BELOW - logits.shape[-1] // CELLS, 0)
+    return torch.add(numbers(logits, (lean / SOFTENING,)), logits, alpha=1 / SOFTENING).sigmoid()
 
 
 def refine(chance: Tensor, lab: Tensor) -> Tensor:
@@ -180,3 +193,10 @@ def choose_window(chance: Tensor) -> Tensor:
     """Box all that a (B, 1, h, w) glance thinks possible, with a margin, inside the frame."""
     share = chance / chance.amax((2, 3), keepdim=True).clamp(min=1e-6)
     return window_around(enclose(((share - WINDOW_FROM) * 10).clamp(0, 1)), *WINDOW_MARGIN, SMALLEST_WINDOW)
+
+
+def choose_hinted_window(chance: Tensor, hints: Tensor) -> Tensor:
+    """Box what was clicked, and the clicks off it that are near: a look that missed those would undo them."""
+    chance = keep_clicked(chance, hints)
+    near = inside(widen(choose_window(chance), NEAR_REFUSAL), (chance.shape[2], chance.shape[3]))
+    return choose_window(torch.maximum(chance, near * refusals(hints, near.shape[2:])))
