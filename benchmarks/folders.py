@@ -39,7 +39,8 @@ def handover(folder):
     model = torchsal.load()
     side = model.settings.working_size
     ready = Prediction(torch.zeros(64, 1, side, side), torch.zeros(64))
-    for name, size, count in ("400 x 300", (400, 300), 256), ("1080p", (1920, 1080), 128), ("12 MP", (4000, 3000), 64):
+    count = 256
+    for name, size in ("400 x 300", (400, 300)), ("1080p", (1920, 1080)), ("12 MP", (4000, 3000)):
         make_photos(folder / name, size, count)
         with mock.patch.object(model, "coarse", lambda *_: ready):
             run_loop(model, folder / "400 x 300", folder, 64)

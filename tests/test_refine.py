@@ -1,5 +1,6 @@
 import kornia
 import numpy as np
+import pytest
 import torch
 
 import torchsal
@@ -30,7 +31,8 @@ def test_uncrop_puts_a_crop_back():
     torch.testing.assert_close(uncrop(crop(images, box, (4, 8)), box, (8, 16)), expected)
 
 
-def test_a_large_map_is_enlarged_as_torch_would():
+@pytest.mark.parametrize("size", [(801, 1003), (2801, 3003)])
+def test_a_large_map_is_enlarged_as_torch_would(size):
     plane = torch.rand(1, 1, 37, 53, generator=seeded())
-    expected = torch.nn.functional.interpolate(plane, (801, 1003), mode="bilinear")
-    torch.testing.assert_close(resize(plane, (801, 1003)), expected)
+    expected = torch.nn.functional.interpolate(plane, size, mode="bilinear")
+    torch.testing.assert_close(resize(plane, size), expected)

@@ -4,18 +4,22 @@ import math
 
 import torch
 import torch.nn.functional as F
-from kornia.filters import box_blur
 from torch import Tensor
 
-from torchsal.ops.constants import constant
+from torchsal.ops.constants import constant, numbers
 from torchsal.ops.precision import full_precision
 from torchsal.ops.resample import resize
 
 
 def blur(images: Tensor, sigma: float, dims: tuple[int, ...] = (-2, -1)) -> Tensor:
     """Blur (B, C, H, W) with a Gaussian cut at three sigmas, mirrored at the borders."""
-    taps = constant(images, _gaussian, sigma, images.dtype)
-    blurred = F.pad(images, [len(taps) // 2 * (dim in dims) for dim in (-1, -1, -2, -2)], mode="reflect")
+    return _filtered(images, constant(images, _gaussian, sigma, images.dtype), dims, "reflect")
+
+
+def _filtered(images: Tensor, taps: Tensor, dims: tuple[int, ...], padding: str) -> Tensor:
+    blurred = F.pad(
+        images, [(len(taps) - odd) // 2 * (dim in dims) for dim in (-1, -2) for odd in (1, 0)], mode=padding
+    )
     # Shifted sums beat a convolution over so few channels, and TF32 does not touch them.
     for dim in dims:
         first, *others = blurred.unfold(dim, len(taps), 1).unbind(-1)
@@ -100,7 +104,7 @@ def guided_upsample(maps: Tensor, photos: Tensor, window: int = 3, epsilon: floa
     small = resize(photos, (maps.shape[2], maps.shape[3])).contiguous() / 255
 
     def mean(planes: Tensor) -> Tensor:
-        return box_blur(planes, window, border_type="replicate", separable=True)
+        return _filtered(planes, numbers(planes, (1 / window,) * window), (-2, -1), "replicate")
 
     colour, level = mean(small), mean(maps)
     covariance = (mean((small[:, :, None] * small[:, None]).flatten(1, 2))).unflatten(1, (3, 3))

@@ -1,5 +1,6 @@
 """Change the size of images and maps, and move between an image and a window of it."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +8,8 @@ from torch import Tensor
 # CUDA's antialiasing keeps its weights in shared memory, which runs out at a scale of about 90.
 _MOST_SHRINKING = 64
 _LARGE_PLANE = 2**19
+_FRESH_MEMORY = 2**23
+"""From this many floats, the allocator takes new pages from the system every time."""
 
 
 def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
@@ -56,9 +59,18 @@ def _enlarge_plane(plane: Tensor, size: tuple[int, int]) -> Tensor:
     wide = F.interpolate(plane, (height, size[1]), mode="bilinear")[0, 0]
     places = (torch.arange(0.5, size[0], device=plane.device) * (height / size[0]) - 0.5).clamp(0, height - 1)
     rows, shares = torch.stack([places.floor(), places.ceil()], dim=1).long(), places.frac()
-    return F.embedding_bag(rows, wide, mode="sum", per_sample_weights=torch.stack([1 - shares, shares], dim=1))[
-        None, None
-    ]
+    weights = torch.stack([1 - shares, shares], dim=1)
+
+    def mixed(strip: slice) -> Tensor:
+        return F.embedding_bag(rows[strip], wide, mode="sum", per_sample_weights=weights[strip])
+
+    if size[0] * size[1] < _FRESH_MEMORY:
+        return mixed(slice(None))[None, None]
+    # NumPy asks the system for huge pages. Faulting in small ones would take longer than all the arithmetic.
+    enlarged, step = torch.from_numpy(np.empty(size, np.float32)), max(_LARGE_PLANE // size[1], 1)
+    for top in range(0, size[0], step):
+        enlarged[top : top + step] = mixed(slice(top, top + step))
+    return enlarged[None, None]
 
 
 def resize_nearest(images: Tensor, size: tuple[int, int]) -> Tensor:
