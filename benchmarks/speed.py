@@ -22,15 +22,22 @@ from torchvision.models.vgg import cfgs, make_layers
 import torchsal
 from benchmarks.datasets import print_row, read_dataset
 from benchmarks.timing import SAMPLES, SIZES, clock, make_photos, race, run_python
+from torchsal.batch.destination import Destination
 from torchsal.batch.rendering import Style, draw_map
+from torchsal.batch.run import Run
+from torchsal.errors import raise_error
+from torchsal.features.network import network_dtype
 from torchsal.inference.photos import Result
 from torchsal.io.encoding import encode
 from torchsal.io.stamps import Stamp
+from torchsal.labelling.export import Export
+from torchsal.labelling.review import write_review
 from torchsal.ops.refine import blur
 from torchsal.runtime.devices import choose_device
+from torchsal.runtime.progress import Reporter
 from torchsal.transforms import SaliencyCutMix
 
-SECTIONS = "baselines", "module", "command", "features", "bare_files", "others", "superpixels", "start"
+SECTIONS = "baselines", "module", "command", "features", "tools", "bare_files", "others", "superpixels", "start"
 NETWORKS = "dinov2", "dinov2-fast", "dinov2-fine", "dino", "dino-fast", "paper"
 BARE = {"dinov2": "DINOv2-S at 280", "dino": "DINO-S at 320", "paper": "VGG19 to conv4_4"}
 PEER = "U²-Net at 320"
@@ -76,7 +83,9 @@ class Benchmark:
         families = {method: BARE[method.split("-")[0]] for method in self.methods if method in NETWORKS}
         names = [*dict.fromkeys(families.values()), *[PEER] * bool(importlib.util.find_spec("backgroundremover"))]
         for precision in self.arguments.precisions:
-            calls = {name: self.bare(name, precision) for name in names}
+            # Against what torchsal chooses, a baseline runs in the dtype that it would choose.
+            dtype = str(network_dtype(precision, self.device)).removeprefix("torch.")
+            calls = {name: self.bare(name, dtype) for name in names}
             # The cache of `detect` holds four models, so the others would be loaded at every turn.
             for method in families:
                 model = torchsal.load(method, weights=self.weights(method), precision=precision).to(self.device)
@@ -155,6 +164,32 @@ class Benchmark:
             }
             for feature, ms in race(calls, self.photos[name][:4]).items():
                 rows.setdefault(feature, {"function": feature})[name] = ms
+        yield from rows.values()
+
+    def tools(self):
+        """What `export`, `review`, `evaluate` and `fit` do, from the outputs of `detect`, with no start-up."""
+        method, rows = self.methods[0], {}
+        model = torchsal.load(method, weights=self.weights(method)).to(self.device)
+
+        def calls(photos, made):
+            export = Export(made / "objects", raise_error, 0, None, False)
+            return {
+                "export --coco": lambda _: export.coco(made / "coco.json"),
+                "export --yolo --polygons": lambda _: export.yolo(made / "yolo", True, None),
+                "review": lambda _: write_review(made / "objects", made / "page.html", 300, None, False, raise_error),
+                "evaluate": lambda _: torchsal.evaluate(made / "mask", made / "map"),
+            }, lambda: self.bound(torchsal.fit, method)(photos, made / "mask", cache=made / "cache")
+
+        for name, paths in self.photos.items():
+            photos, made = make_photos(self.folder / f"four {name}", SIZES[name], 4, paths), self.folder / f"of {name}"
+            for kind in "objects", "mask", "map":
+                destination = Destination(made / kind, [kind], Style(), False)
+                Run(photos[0].parent, destination, Reporter(quiet=True)).finish(model, self.device)
+            quick, fit = calls(photos[0].parent, made)
+            times, start = race(quick, [None] * 2), clock()
+            fit()
+            for tool, ms in (times | {"fit": (clock() - start) * 1000}).items():
+                rows.setdefault(tool, {"tool": tool})[name] = ms / len(photos)
         yield from rows.values()
 
     def bare_files(self):
@@ -251,7 +286,7 @@ def main(argv=None):
     for network in "dinov2", "dino", "vgg19":
         parser.add_argument(f"--{network}", help="its weights; by default from the hub")
     parser.add_argument("--methods", nargs="+", default=[*NETWORKS, "mr"], help="the first also times the features")
-    parser.add_argument("--precisions", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--precisions", nargs="+", default=["float32", "auto"])
     parser.add_argument("--kinds", nargs="+", default=["map", "cutout", "objects"], help="what the command saves")
     parser.add_argument("--compile", nargs="*", default=[], help="the methods to time compiled too")
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)

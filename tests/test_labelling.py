@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pycocotools.mask
 import pytest
 import torch
 import yaml
@@ -17,6 +18,7 @@ from torchvision.datasets import CocoDetection, ImageFolder
 
 import torchsal
 from tests.helpers import BLUE, MR, RED, as_pil, files_in, iou, scene
+from torchsal.labelling.records import outlines
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 
@@ -150,3 +152,12 @@ def test_the_page_corrects_the_next_run(run, detect, browser):
     run("review", "out", "-o", "page.html", "--limit", "1")
     browser.refresh()
     assert len(browser.find_elements("tag name", "figure")) == 1 and saved() == hints
+
+
+def test_a_coarse_outline_stays_within_its_tolerance_and_keeps_a_thin_part():
+    y, x = np.ogrid[:900, :1400]
+    mask = ((x - 500) ** 2 + (y - 450) ** 2 < 300**2) | ((y == 451) & (x >= 500) & (x < 1300))
+    found = {"box": (201, 151, 1300, 750), "segmentation": pycocotools.mask.encode(np.asfortranarray(mask, np.uint8))}
+    (ring,) = outlines(found, 8)
+    radii = np.hypot(*(ring[ring[:, 0] < 780] - (500.5, 450.5)).T)
+    assert np.abs(radii - 300).max() < 8 and abs(ring[:, 0].max() - 1300) < 8

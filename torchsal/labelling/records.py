@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from torchsal.batch.rendering import KINDS
 from torchsal.batch.roots import roots_of
@@ -102,12 +103,14 @@ def outlines(found: dict[str, Any], tolerance: float) -> list[NDArray[np.float64
     from pycocotools.mask import decode
 
     left, top, right, bottom = found["box"]
-    inside = np.pad(decode(found["segmentation"])[top:bottom, left:right], 1)
+    # Tracing is slow, so blocks within the tolerance serve as pixels. Any part of the object marks one.
+    step, columns = max(int(tolerance / 2), 1), decode(found["segmentation"]).T[left:right, top:bottom]
+    inside = np.pad(np.asarray(Image.fromarray(columns * 255).reduce(step)).T > 0, 1)
     # Just under a half, pixels that touch at a corner stay joined.
     rings: Any = contour_generator(z=inside).lines(0.49)
     simplified = []
     for ring in sorted(rings, key=lambda ring: -np.ptp(ring, axis=0).prod()):
-        curve = Curve(ring + np.array([left - 0.5, top - 0.5]))
+        curve = Curve((ring - 0.5) * step + np.array([left, top]))
         curve.should_simplify, curve.simplify_threshold = True, tolerance
         # The last two points close the ring and end the curve.
         points = np.asarray(curve.cleaned(simplify=True).vertices)[:-2]
