@@ -15,11 +15,12 @@ from torchsal.inference.photos import Prepared, Result, finish, predict, prepare
 from torchsal.io.images import bytes_in_memory, count_pixels
 from torchsal.methods.base import Detector
 from torchsal.runtime.devices import fetch_later, is_out_of_memory
-from torchsal.runtime.threads import MOST_BYTES, Workers
+from torchsal.runtime.threads import MOST_BYTES, Workers, release_freed_memory
 
 _BATCH_SIZES = {"cuda": 64, "cpu": 8}
 # What a photo takes at most while it is decoded, and while its map is made and saved.
 _BYTES_PER_PIXEL = 8
+_LARGE_PIXELS = 2**23
 
 
 @dataclass
@@ -146,6 +147,8 @@ def _attempt(action: Callable[[Task], None], task: Task) -> Task:
     try:
         if task.error is None:
             action(task)
+            if task.pixels > _LARGE_PIXELS:
+                release_freed_memory()
         return task
     except UsageError as error:
         task.error = UsageError(f"{task.name}: {error}")

@@ -62,7 +62,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def _joined_on_host(parts: Sequence[Tensor], pinned: bool) -> Tensor:
     shape = sum(map(len, parts)), *parts[0].shape[1:]
-    joined = torch.empty(shape, dtype=parts[0].dtype, device="cpu", pin_memory=pinned)
+    joined = torch.empty(shape, dtype=parts[0].dtype, device="cpu", pin_memory=True) if pinned else None
     # torch would share this copy among its threads, and spin while the workers keep those from running.
-    np.concatenate([part.numpy() for part in parts], out=joined.numpy())
-    return joined
+    values = np.concatenate([part.numpy() for part in parts], out=None if joined is None else joined.numpy())
+    return torch.from_numpy(values) if joined is None else joined

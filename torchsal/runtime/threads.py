@@ -1,8 +1,10 @@
 """Spread work over threads. Pillow, NumPy and torch release the GIL, and threads need no pickling and die with us."""
 
 import contextlib
+import ctypes
 import math
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -33,6 +35,12 @@ def usable_cores() -> int:
             quota, period = (int(word) for name in names for word in (_CGROUP / name).read_text().split())
             cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+
+
+def release_freed_memory() -> None:
+    """Give freed pages back to the system. glibc keeps them for each thread, so they would grow with the workers."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 class Workers:

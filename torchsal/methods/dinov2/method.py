@@ -41,8 +41,6 @@ NEAR_REFUSAL = 0.5
 """A click off the object is near if it is within this share of the window's extent."""
 LOOK_SHARE = 0.6, 0.9
 """The second look's part in the logits, where its window is the whole frame and where it is a point."""
-CALIBRATIONS = (-3.47, 1.11, -1.4, -1.32, -0.18), (-2.63, 1.06, -1.21, -1.25, -0.17)
-"""For a prior fitted with no masks, and for one fitted with them."""
 FEATHER = 0.05
 """Over this share of the window, its result fades into the glance's, so that its edge cuts nothing."""
 
@@ -94,13 +92,15 @@ class DinoV2(LearnedDetector):
     settings: DinoV2Settings
     network: DinoV2Tokens
     prior: Head
+    calibrations = (-3.47, 1.11, -1.4, -1.32, -0.18), (-2.63, 1.06, -1.21, -1.25, -0.17)
+    """For a prior fitted with no masks, and for one fitted with them."""
 
     def __init__(self, settings: DinoV2Settings) -> None:
         prior, network = find_prior(settings.prior, "dinov2"), DinoV2Tokens(settings.sizes, settings.weights)
         with torch.device("meta"):
             head = Head()
         super().__init__(settings, network, prior, head, LAYOUT)
-        self.calibration = CALIBRATIONS[prior.settings.get("labels") == "masks"]
+        self.calibration = self.calibrations[prior.settings.get("labels") == "masks"]
 
     def stages(self, images: Tensor, hints: Tensor | None, labels: Tensor | None) -> Stages:
         """Rank, fuse, refine."""
@@ -172,6 +172,8 @@ class DinoV2(LearnedDetector):
 
 class FineDinoV2(DinoV2):
     """A glance at the whole photo, and always a second look at the object's window."""
+
+    calibrations = (-3.68, 1.53, -0.4, -1.42, -0.38), (-1.29, 1.77, 0.17, -0.86, -0.35)
 
     def wants_second_look(self, hints: Tensor | None) -> float:
         """Every image does."""
