@@ -119,29 +119,26 @@ class Benchmark:
             yield row
 
     def command(self):
-        """The command, folder to folder, after the time that it takes over one photo of 400 x 300."""
-        counts, method = (3000, 200, 16) if self.on_gpu else (48, 16, 4), self.methods[0]
+        """The command: a whole process for one small photo, and its loop from folder to folder."""
+        counts, method = (3000, 200, 16) if self.on_gpu else (32, 16, 6), self.methods[0]
         weights = ["--weights", self.weights(method)] if self.weights(method) else []
-        folders = {"start-up s": make_photos(self.folder / "one", SIZES["400 x 300"], 1)}
-        for (name, size), count in zip(SIZES.items(), counts, strict=True):
-            folders[name] = make_photos(self.folder / f"many {name}", size, count, self.photos[name])
+        model = torchsal.load(method, weights=self.weights(method)).to(self.device)
+        folders = {
+            name: make_photos(self.folder / f"many {name}", size, count, self.photos[name])
+            for (name, size), count in zip(SIZES.items(), counts, strict=True)
+        }
+        self.save(model, self.small[0].parent, self.folder / "warm", "map")
         for kind in self.arguments.kinds:
-            row, start_up = {"--save": kind}, None
+            options = "-o", self.folder / "one", "--save", kind, "--method", method, *weights
+            row = {"--save": kind, "one photo, s": run_python("-m", "torchsal", "detect", self.small[0], *options)[0]}
             for name, paths in folders.items():
-                command = (
-                    "detect",
-                    paths[0].parent,
-                    "-o",
-                    self.folder / f"out {name}",
-                    "--save",
-                    kind,
-                    "--method",
-                    method,
-                )
-                seconds, _ = run_python("-m", "torchsal", *command, *weights)
-                row[name] = seconds if start_up is None else (seconds - start_up) * 1000 / len(paths)
-                start_up = start_up or seconds
+                start = clock()
+                self.save(model, paths[0].parent, self.folder / f"out {name}", kind)
+                row[name] = (clock() - start) * 1000 / len(paths)
             yield row
+
+    def save(self, model, photos, output, kind):
+        Run([photos], Destination(output, [kind], Style(), False), Reporter(quiet=True)).finish(model, self.device)
 
     def features(self):
         """The functions, from a file or from its photo and map."""
@@ -183,8 +180,7 @@ class Benchmark:
         for name, paths in self.photos.items():
             photos, made = make_photos(self.folder / f"four {name}", SIZES[name], 4, paths), self.folder / f"of {name}"
             for kind in "objects", "mask", "map":
-                destination = Destination(made / kind, [kind], Style(), False)
-                Run(photos[0].parent, destination, Reporter(quiet=True)).finish(model, self.device)
+                self.save(model, photos[0].parent, made / kind, kind)
             quick, fit = calls(photos[0].parent, made)
             times, start = race(quick, [None] * 2), clock()
             fit()
