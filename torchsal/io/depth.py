@@ -108,6 +108,8 @@ def _scale_transparent_key(image: Image.Image) -> None:
     if isinstance(image, PngImagePlugin.PngImageFile) and "transparency" in image.info:
         key, stored = image.info["transparency"], _layout(image)
         if stored in ("L;2", "L;4"):
-            image.info["transparency"] = key * (85 if stored == "L;2" else 17)
+            # Newer releases scale these two, and a scaled key is 0 or at least one step.
+            step = 85 if stored == "L;2" else 17
+            image.info["transparency"] = key * step if key < step else key
         elif stored == "RGB;16B":
             image.info["transparency"] = tuple(sample >> 8 for sample in key)
