@@ -85,10 +85,12 @@ def test_clicks_and_boxes_choose_the_object(method):
     assert iou(torchsal.detect(TWO, method, clicks=[(42, 60), (118, 60)]), LEFT | RIGHT) > 0.9
 
 
-def test_a_click_parts_touching_objects():
-    image, (first, second) = scene((58, 60, 25, RED), (104, 60, 25, YELLOW))
-    assert len(torchsal.find_objects(image).objects) == 1
-    assert iou(torchsal.detect(image, clicks=[(104, 60), (58, 60, 0)]), second & ~first) > 0.8
+@pytest.mark.parametrize("prior", ["label-free", "supervised"])
+@pytest.mark.parametrize("colour", [YELLOW, RED])
+def test_a_click_parts_touching_objects(colour, prior):
+    image, (first, second) = scene((58, 60, 25, RED), (104, 60, 25, colour))
+    assert len(torchsal.find_objects(image, prior=prior).objects) == 1
+    assert iou(torchsal.detect(image, prior=prior, clicks=[(104, 60), (58, 60, 0)]), second & ~first) > 0.9
 
 
 def test_a_box_finds_a_small_object_in_a_large_photo(load):

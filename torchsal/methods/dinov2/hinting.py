@@ -25,6 +25,8 @@ _AT_A_CLICK = 7.0
 """All logits are raised until each click has this one, so a click on what the head rejects still gives an object."""
 _NEUTRAL_RANK, _MOST_AGAINST = 3.0, 6.0
 """In logits: the ranking that neither raises nor lowers a cell, and the most that it lowers one."""
+_ALIKE = 4.0
+"""In logits: two rankings this close do not tell which object a cell is of."""
 _SALIENT = 0.5
 _RIM = 2
 
@@ -44,8 +46,7 @@ def hint_cues(features: Tensor, hints: Tensor) -> Tensor:
     boxed = _boxed(hints)
     marks = F.adaptive_max_pool2d(hints * boxed, side).flatten(2)
     given = marks.amax(2)
-    # With no click, the nearest is far beyond the frame.
-    distances = (constant(marks, patch_distances, side) * (20 / side) + 1000 * (1 - marks[:, :, None])).amin(3).mT
+    distances = _to_nearest(marks)
     nearness = [(distances / -reach).clamp(min=-30).exp() * given[:, None] for reach in _REACHES]
     spaces = F.normalize(features[:, :, 1::2].float(), dim=-1).transpose(1, 2)
     likeness = (spaces @ F.normalize(marks[:, None] @ spaces, dim=-1).mT).transpose(1, 2).flatten(2)
@@ -72,13 +73,18 @@ def rank_from_clicks(logits: Tensor, features: Tensor, hints: Tensor, zoomed: bo
     share = (lift / _AT_A_CLICK).clamp(max=1)
     chosen = logits + lift + share * (on - _NEUTRAL_RANK).clamp(min=-_MOST_AGAINST)
     logits = torch.where(has_click(hints), torch.minimum(chosen, on + _ZOOMED_LENIENCE * zoomed), logits)
-    unwanted = connected_to((logits > -2) & (off > on.clamp(min=0)), at_off)
+    # Like objects rank alike from both kinds of click, so the nearer click decides between them.
+    to_on, to_off = resize(as_grid(_to_nearest(clicked.mT)), size).split(1, dim=1)
+    between = (to_off < to_on) & (off > (on - _ALIKE).clamp(min=0))
+    # With no click on an object, the others that are like the refused one must stay.
+    unwanted = torch.where(has_click(hints), between, connected_to((logits > -2) & (off > 0), at_off))
     return torch.where(unwanted, torch.minimum(logits, -off - 2), logits)
 
 
-def without_lone_refusals(hints: Tensor) -> Tensor:
-    """Drop the clicks off the object where there is none on it. Alone, they make the head refuse all that is alike."""
-    return hints * (has_click(hints) | (_boxed(hints) == 0))
+def for_the_head(hints: Tensor, zoomed: bool) -> Tensor:
+    """Drop the clicks off the object where they make the head refuse all that is alike: alone, or in a close look."""
+    kept = (_boxed(hints) == 0) | has_click(hints) & (not zoomed)
+    return torch.cat([hints[:, :1], hints[:, 1:] * kept], dim=1)
 
 
 def refusals(hints: Tensor, size: torch.Size) -> Tensor:
@@ -100,6 +106,12 @@ def keep_clicked(scores: Tensor, hints: Tensor) -> Tensor:
     # The soft rim stays, but no part of a neighbour that lies in it.
     kept = kept | (F.max_pool2d(kept.float(), size, 1, _RIM) > 0) & (scores <= _SALIENT)
     return scores * (kept | ~has_click(hints))
+
+
+def _to_nearest(marks: Tensor) -> Tensor:
+    """Turn (B, 2, N) clicks into (B, N, 2) distances to the nearest. With none, that is far beyond the frame."""
+    side = math.isqrt(marks.shape[2])
+    return (constant(marks, patch_distances, side) * (20 / side) + 1000 * (1 - marks[:, :, None])).amin(3).mT
 
 
 def _boxed(hints: Tensor) -> Tensor:

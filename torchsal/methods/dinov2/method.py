@@ -12,12 +12,12 @@ from torchsal.features.vit import DINOV2
 from torchsal.methods.base import Stages
 from torchsal.methods.dinov2.head import CELLS, LAYOUT, Head
 from torchsal.methods.dinov2.hinting import (
+    for_the_head,
     has_click,
     hint_cues,
     keep_clicked,
     rank_from_clicks,
     refusals,
-    without_lone_refusals,
 )
 from torchsal.methods.dinov2.patches import GRAPHS, describe
 from torchsal.methods.learned import LearnedDetector, LearnedSettings
@@ -126,7 +126,7 @@ class DinoV2(LearnedDetector):
         """
         patches, ranks = describe(self.network, stretch_contrast(images))
         features = self.prior.standardise(patches.features)
-        told = None if hints is None else hint_cues(features, without_lone_refusals(hints))
+        told = None if hints is None else hint_cues(features, for_the_head(hints, zoomed=earlier is not None))
         logits = self.prior(features, patches.cues, told)
         if earlier is not None:
             logits = torch.lerp(logits, resize(earlier[0], logits.shape[2:]), earlier[1])
