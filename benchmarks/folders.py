@@ -16,21 +16,17 @@ from PIL import Image
 
 import torchsal
 from benchmarks.datasets import print_row
-from benchmarks.timing import SIZES, make_photos, race, run_python
-from torchsal.batch.destination import Destination
-from torchsal.batch.rendering import Style
-from torchsal.batch.run import Run
+from benchmarks.timing import SIZES, make_photos, race, run_python, save_outputs
 from torchsal.methods.base import Prediction
-from torchsal.runtime.progress import Reporter
 from torchsal.runtime.threads import usable_cores
 
 CPU = torch.device("cpu")
 
 
 def run_loop(model, inputs, folder, batch_size=None):
-    """Run the command's own loop, with no start-up."""
+    """Write maps to a fresh folder, so that none is skipped."""
     output = Path(tempfile.mkdtemp(dir=folder))
-    Run([inputs], Destination(output, ["map"], Style(), False), Reporter(quiet=True)).finish(model, CPU, batch_size)
+    save_outputs(model, CPU, inputs, output, "map", batch_size)
     return output
 
 

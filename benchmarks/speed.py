@@ -21,10 +21,8 @@ from torchvision.models.vgg import cfgs, make_layers
 
 import torchsal
 from benchmarks.datasets import print_row, read_dataset
-from benchmarks.timing import SAMPLES, SIZES, clock, make_photos, race, run_python
-from torchsal.batch.destination import Destination
+from benchmarks.timing import SAMPLES, SIZES, clock, make_photos, race, run_python, save_outputs
 from torchsal.batch.rendering import Style, draw_map
-from torchsal.batch.run import Run
 from torchsal.errors import raise_error
 from torchsal.features.network import network_dtype
 from torchsal.inference.photos import Result
@@ -34,7 +32,6 @@ from torchsal.labelling.export import Export
 from torchsal.labelling.review import write_review
 from torchsal.ops.refine import blur
 from torchsal.runtime.devices import choose_device
-from torchsal.runtime.progress import Reporter
 from torchsal.transforms import SaliencyCutMix
 
 SECTIONS = "baselines", "module", "command", "features", "tools", "bare_files", "others", "superpixels", "start"
@@ -127,18 +124,15 @@ class Benchmark:
             name: make_photos(self.folder / f"many {name}", size, count, self.photos[name])
             for (name, size), count in zip(SIZES.items(), counts, strict=True)
         }
-        self.save(model, self.small[0].parent, self.folder / "warm", "map")
+        save_outputs(model, self.device, self.small[0].parent, self.folder / "warm", "map")
         for kind in self.arguments.kinds:
             options = "-o", self.folder / "one", "--save", kind, "--method", method, *weights
             row = {"--save": kind, "one photo, s": run_python("-m", "torchsal", "detect", self.small[0], *options)[0]}
             for name, paths in folders.items():
                 start = clock()
-                self.save(model, paths[0].parent, self.folder / f"out {name}", kind)
+                save_outputs(model, self.device, paths[0].parent, self.folder / f"out {name}", kind)
                 row[name] = (clock() - start) * 1000 / len(paths)
             yield row
-
-    def save(self, model, photos, output, kind):
-        Run([photos], Destination(output, [kind], Style(), False), Reporter(quiet=True)).finish(model, self.device)
 
     def features(self):
         """The functions, from a file or from its photo and map."""
@@ -168,22 +162,19 @@ class Benchmark:
         method, rows = self.methods[0], {}
         model = torchsal.load(method, weights=self.weights(method)).to(self.device)
 
-        def calls(photos, made):
-            export = Export(made / "objects", raise_error, 0, None, False)
-            return {
-                "export --coco": lambda _: export.coco(made / "coco.json"),
-                "export --yolo --polygons": lambda _: export.yolo(made / "yolo", True, None),
-                "review": lambda _: write_review(made / "objects", made / "page.html", 300, None, False, raise_error),
-                "evaluate": lambda _: torchsal.evaluate(made / "mask", made / "map"),
-            }, lambda: self.bound(torchsal.fit, method)(photos, made / "mask", cache=made / "cache")
-
         for name, paths in self.photos.items():
             photos, made = make_photos(self.folder / f"four {name}", SIZES[name], 4, paths), self.folder / f"of {name}"
             for kind in "objects", "mask", "map":
-                self.save(model, photos[0].parent, made / kind, kind)
-            quick, fit = calls(photos[0].parent, made)
-            times, start = race(quick, [None] * 2), clock()
-            fit()
+                save_outputs(model, self.device, photos[0].parent, made / kind, kind)
+            export = Export(made / "objects", raise_error, 0, None, False)
+            quick = {
+                "export --coco": lambda at, export=export: export.coco(at / "coco.json"),
+                "export --yolo --polygons": lambda at, export=export: export.yolo(at / "yolo", True, None),
+                "review": lambda at: write_review(at / "objects", at / "page.html", 300, None, False, raise_error),
+                "evaluate": lambda at: torchsal.evaluate(at / "mask", at / "map"),
+            }
+            times, start = race(quick, [made] * 2), clock()
+            self.bound(torchsal.fit, method)(photos[0].parent, made / "mask", cache=made / "cache")
             for tool, ms in (times | {"fit": (clock() - start) * 1000}).items():
                 rows.setdefault(tool, {"tool": tool})[name] = ms / len(photos)
         yield from rows.values()

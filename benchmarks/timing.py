@@ -12,6 +12,11 @@ import psutil
 import torch
 from PIL import Image
 
+from torchsal.batch.destination import Destination
+from torchsal.batch.rendering import Style
+from torchsal.batch.run import Run
+from torchsal.runtime.progress import Reporter
+
 SAMPLES = sorted((Path(__file__).parent.parent / "samples").glob("*.jpg"))
 SIZES = {"400 x 300": (400, 300), "1080p": (1920, 1080), "24 MP": (6000, 4000)}
 
@@ -50,6 +55,11 @@ def run_python(*arguments):
     if status:
         raise RuntimeError(f"{arguments} ended with status {status}")
     return time.perf_counter() - start, peak / 1e9
+
+
+def save_outputs(model, device, inputs, output, kind, batch_size=None):
+    """Run the command's own loop, with no start-up."""
+    Run([inputs], Destination(output, [kind], Style(), False), Reporter(quiet=True)).finish(model, device, batch_size)
 
 
 def make_photos(folder, size, count, sources=SAMPLES):

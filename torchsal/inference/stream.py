@@ -60,11 +60,13 @@ def stream(
     def decode(task: Task) -> None:
         task.prepared = prepare(model, task.read(), task.hints, task.keep_photo)
         task.image = None
+        _release_after(task)
 
     def conclude(task: Task) -> None:
         assert task.prepared is not None and task.predicted is not None
         task.outcome = task.use(finish(model, task.prepared, *task.predicted))
         task.prepared = task.predicted = None
+        _release_after(task)
 
     def step(action: Callable[[Task], None], given: Iterable[Task], weigh: Callable[[Task], int]) -> Iterator[Task]:
         return workers.map(functools.partial(_attempt, action), given, driver.batch_size, weigh)
@@ -147,8 +149,6 @@ def _attempt(action: Callable[[Task], None], task: Task) -> Task:
     try:
         if task.error is None:
             action(task)
-            if task.pixels > _LARGE_PIXELS:
-                release_freed_memory()
         return task
     except UsageError as error:
         task.error = UsageError(f"{task.name}: {error}")
@@ -160,6 +160,11 @@ def _attempt(action: Callable[[Task], None], task: Task) -> Task:
         task.error = FileError(f"{task.name} is too large for the memory that is free")
     task.image, task.pixels, task.prepared, task.predicted = None, 0, None, None
     return task
+
+
+def _release_after(task: Task) -> None:
+    if task.pixels > _LARGE_PIXELS:
+        release_freed_memory()
 
 
 def _whole_bytes(group: list[Task]) -> int:

@@ -61,8 +61,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _joined_on_host(parts: Sequence[Tensor], pinned: bool) -> Tensor:
-    shape = sum(map(len, parts)), *parts[0].shape[1:]
-    joined = torch.empty(shape, dtype=parts[0].dtype, device="cpu", pin_memory=True) if pinned else None
     # torch would share this copy among its threads, and spin while the workers keep those from running.
-    values = np.concatenate([part.numpy() for part in parts], out=None if joined is None else joined.numpy())
-    return torch.from_numpy(values) if joined is None else joined
+    arrays = [part.numpy() for part in parts]
+    if not pinned:
+        return torch.from_numpy(np.concatenate(arrays))
+    shape = sum(map(len, parts)), *parts[0].shape[1:]
+    joined = torch.empty(shape, dtype=parts[0].dtype, device="cpu", pin_memory=True)
+    np.concatenate(arrays, out=joined.numpy())
+    return joined

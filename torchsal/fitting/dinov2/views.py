@@ -143,11 +143,14 @@ class Store:
 
         own: Fields = dict.fromkeys(("label", "ids"), ("u1", (1, *LABEL_SIZE)))
         source = digest(labels.path.name, list(photos))
-        return [
-            self._views(name, source, side, _count(share * amount, len(photos)), partial(view, kind, side), own)
-            for kind, share in KINDS.items()
-            for name, side in [(kind.__name__, SIDE), *[(f"small_{kind.__name__}", SMALL_SIDE)] * (kind in ALSO_SMALL)]
-        ]
+        tables = []
+        for kind, share in KINDS.items():
+            name, count = kind.__name__, _count(share * amount, len(photos))
+            tables.append(self._views(name, source, SIDE, count, partial(view, kind, SIDE), own))
+            if kind in ALSO_SMALL:
+                small = partial(view, kind, SMALL_SIDE)
+                tables.append(self._views(f"small_{name}", source, SMALL_SIDE, count, small, own))
+        return tables
 
     def _framed(self, photo: int, window: tuple[float, ...], side: int) -> Rows:
         image = resize(self.photos.read([photo])["pixels"] / 255, (side, side))
