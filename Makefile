@@ -1,8 +1,10 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 VENV ?= .venv
 BIN := $(VENV)/bin
+version_of = $(shell $(1) -c 'import sys; print(*sys.version_info[:2], sep=".")' 2>/dev/null)
 
-.PHONY: demo test benchmark gpu-check
+.PHONY: demo test benchmark gpu-check gpu-rehearsal new-venv
 
 demo: $(VENV)/installed
 	$(BIN)/torchsal detect samples -o demo --save map,overlay,cutout
@@ -23,13 +25,31 @@ benchmark: $(VENV)/installed-dev
 gpu-check: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.gpu_check --dinov2 $(DINOV2) $(if $(DINO),--dino $(DINO)) $(if $(VGG19),--vgg19 $(VGG19))
 
+# Runs the staged bundle on what a GPU host that lags behind has installed.
+HOST_PYTHON ?= python3.12
+gpu-rehearsal: $(VENV)/installed-dev
+	$(HOST_PYTHON) -m venv build/host
+	build/host/bin/pip install -q -r benchmarks/gpu-host.txt
+	$(BIN)/python -m benchmarks.stage build/bundle
+	PYTHON="$(CURDIR)/build/host/bin/python" sh build/bundle/check.sh
+
+ifneq ($(call version_of,$(BIN)/python),$(VERSION))
+$(VENV)/installed: new-venv
+endif
+
+# Only a folder that is a virtual environment already is cleared.
+new-venv:
+	$(if $(filter $(VERSION),$(call version_of,$(PYTHON))),,$(error torchsal needs Python $(VERSION), and $(PYTHON) is not that: install it from python.org or with `pyenv install $(VERSION)`, or name it with `make PYTHON=/path/to/python`))
+	$(PYTHON) -m venv $(if $(wildcard $(VENV)/pyvenv.cfg),--clear) $(VENV)
+
 $(VENV)/installed: setup.cfg
-	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e .
 	touch $@
 
 # fast-slic 0.4 builds only against tools that are already installed.
-$(VENV)/installed-dev: $(VENV)/installed
-	$(BIN)/pip install -q -e ".[dev,heic]" cython wheel "setuptools>=69"
+# PySODMetrics is a test oracle that pins an old NumPy and scikit-image, and works with the new ones.
+$(VENV)/installed-dev: $(VENV)/installed Makefile
+	$(BIN)/pip install -q -e ".[dev,heic]" cython wheel "setuptools>=84"
 	$(BIN)/pip install -q --no-build-isolation -e ".[fast-slic]"
+	$(BIN)/pip install -q --no-deps "pysodmetrics>=1.6.2"
 	touch $@

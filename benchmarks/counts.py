@@ -58,8 +58,6 @@ def on_fake_gpu(model):
     state = {name: torch.empty(p.shape, dtype=p.dtype, device="cuda") for name, p in layers.named_parameters()}
     layers.load_state_dict(state, assign=True)
     vars(model).update(layers.named_parameters(recurse=False))
-    for layer in layers.modules():
-        layer.fused_attn = True
     return model
 
 

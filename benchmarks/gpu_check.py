@@ -7,6 +7,7 @@ come first. Without a GPU it rehearses on the CPU. A network whose weights are n
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,11 @@ import time
 from pathlib import Path
 
 MOST_SECONDS = 460
+TAKES_DEVICE = re.compile(r"^def test_.*\bdevice\b.*:$", re.MULTILINE)
+# Collecting the other files would import oracles that a GPU host need not have.
+ON_EITHER_DEVICE = [
+    str(path) for path in sorted(Path("tests").glob("test_*.py")) if TAKES_DEVICE.search(path.read_text())
+]
 
 
 def steps(arguments, on_gpu, scratch):
@@ -33,7 +39,7 @@ def steps(arguments, on_gpu, scratch):
         yield "agreement, synchronisation, graphs, the stream", 110, tests(["tests/test_gpu.py"], " and not True")
     yield "speed", 50, speed("--sections", "baselines", "module", *methods)
     yield "the command", 60, speed("--sections", "command", "--kinds", "map", *methods)
-    yield "stages, autocast, shards, fit", 110, tests(["tests", "--ignore=tests/test_gpu.py"])
+    yield "stages, autocast, shards, fit", 110, tests(ON_EITHER_DEVICE)
     yield "compiled speed", 160, speed("--sections", "module", "--methods", "mr", "--compile", "dinov2")
     if on_gpu:
         yield "the compiled stream", 100, tests(["tests/test_gpu.py"], " and True")

@@ -249,7 +249,7 @@ class Benchmark:
         """Whole processes."""
         calls = {
             "--help": lambda _: subprocess.run([sys.executable, "-m", "torchsal", "--help"], capture_output=True),
-            "import torch, timm": lambda _: run_python("-c", "import torch, timm"),
+            "import torch": lambda _: run_python("-c", "import torch"),
         }
         yield race(calls, [None] * 2)
 

@@ -1,3 +1,7 @@
+import os
+import pickle
+import shutil
+
 import pytest
 import torch
 from PIL import Image
@@ -7,7 +11,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import torchsal
-from tests.helpers import BLUE, RED, as_pil, iou, save_scene, scene
+from tests.helpers import BLUE, RED, ROOT, as_pil, iou, save_scene, scene
 from torchsal.transforms import AddSaliency, CarrySaliency, SaliencyCutMix, WithMaps
 from torchsal.transforms.samples import with_map
 
@@ -27,11 +31,19 @@ def lies_on_the_disc(mask, image):
     return iou(mask[0], image[0] > 140) > 0.8
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_the_mask_follows_later_transforms_in_workers(folder, start):
-    dataset = ImageFolder(folder, v2.Compose([AddSaliency("dino-fast"), AUGMENT]))
+@pytest.mark.parametrize("start", ["fork", "forkserver", "spawn"])
+def test_workers_get_the_loaded_model_and_the_mask_follows_later_transforms(folder, start, tmp_path):
+    prior = shutil.copy(ROOT / "torchsal/methods/dinov2/supervised.safetensors", tmp_path)
+    dataset = ImageFolder(folder, v2.Compose([AddSaliency("dinov2-fast", prior=prior), AUGMENT]))
+    # A worker that loaded the model itself would now fail.
+    os.remove(prior)
     ((images, masks), labels) = next(iter(DataLoader(dataset, 4, num_workers=1, multiprocessing_context=start)))
-    assert labels.tolist() == [0, 0, 1, 1] and all(map(lies_on_the_disc, masks, images))
+    assert labels.tolist() == [0, 0, 1, 1] and all(map(lies_on_the_disc, masks, images, strict=True))
+
+
+def test_a_pickled_transform_holds_no_weights():
+    pickled, (image, _) = pickle.dumps(AddSaliency("dinov2-fast")), scene((70, 55, 30, RED))
+    assert len(pickled) < 10_000 and lies_on_the_disc(pickle.loads(pickled)(image)[1], image)
 
 
 def test_a_dict_sample_gets_a_key():

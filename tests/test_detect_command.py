@@ -301,6 +301,55 @@ def test_mistakes_get_one_helpful_line(run, arguments, status, words):
     assert words in one_line(run(*arguments.split()), status)
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "fit in -o new/{}.safetensors",
+        "explain in/000.jpg -o {}.png",
+        "detect in -o out --report {}.jsonl",
+        "detect in/000.jpg -o {}.png",
+        "evaluate in in --csv {}.csv",
+        "export in --coco {}.json",
+    ],
+)
+def test_an_impossible_output_name_is_refused_before_the_work(run, monkeypatch, command):
+    make_photos(1)
+    run("detect", "in", "-o", "in", *MR, "--save", "objects")
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda _: pytest.fail("a photo was decoded"))
+    result = run(*command.format("x" * 300).split())
+    assert result.returncode == 1 and "File name too long" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "detect locked/a.jpg -o out",
+        "detect list.txt -o out --method mr",
+        "detect in -o out --weights locked/w.pth",
+        "detect in -o out --prior locked/p.safetensors",
+        "evaluate locked/masks in",
+        "export locked/labels --coco a.json",
+    ],
+)
+def test_a_lack_of_permission_is_not_called_a_missing_file(run, monkeypatch, command):
+    """Permissions do not bind root, so the system's refusal is played."""
+
+    def refusing(function):
+        def call(path, **keywords):
+            if "locked/" in str(path):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+            return function(path, **keywords)
+
+        return call
+
+    make_photos(1)
+    Path("list.txt").write_text("in/000.jpg\nlocked/a.jpg")
+    for name in "stat", "lstat":
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+    result = run(*command.split())
+    assert result.returncode == 1 and "Permission denied" in result.stderr
+
+
 def test_help_has_examples_and_does_not_import_torch(run):
     result = python("-X", "importtime", "-m", "torchsal", "--help")
     assert "torchsal detect photos -o maps" in result.stdout and " torch\n" not in result.stderr

@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import nbclient
@@ -15,7 +16,7 @@ import pytest
 from PIL import Image
 
 import torchsal
-from benchmarks import table2
+from benchmarks import stage, table2
 from examples import train_from_maps
 from tests.helpers import ROOT, SAMPLES, python
 
@@ -38,7 +39,7 @@ def workplace(in_empty_folder, vgg_file, run):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name)
 def test_snippets(page, workplace, run):
-    names = {}
+    names = {"__name__": "__main__"}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "python":
             exec(code, names)
@@ -84,6 +85,12 @@ def test_scripts(script, arguments, words, workplace, monkeypatch, capsys):
     monkeypatch.setattr(train_from_maps, "BATCH", 2)
     script.main()
     assert words in capsys.readouterr().out
+
+
+def test_all_code_can_be_staged_for_an_older_python(tmp_path):
+    stage.write_code(tmp_path / "code.zip")
+    with zipfile.ZipFile(tmp_path / "code.zip") as code:
+        assert b"except (FileNotFoundError, NotADirectoryError):" in code.read("torchsal/io/finding.py")
 
 
 def test_every_public_name_exists_and_is_documented():

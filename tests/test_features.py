@@ -89,7 +89,7 @@ def test_dinov2_tokens_and_attention_are_timms(photos):
 
 
 def test_a_cpu_without_bfloat16_instructions_runs_float32_with_int8(monkeypatch, options, load, photos):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     assert network_dtype("auto", torch.device("cpu")) == torch.float32
     if private.cpu_has_int8_linear():
         fast, exact = torchsal.load(**options("dinov2")), load("dinov2", precision="float32")
@@ -99,7 +99,7 @@ def test_a_cpu_without_bfloat16_instructions_runs_float32_with_int8(monkeypatch,
 
 @pytest.mark.skipif(not private.cpu_has_int8_linear(), reason="this CPU has no int8 kernel")
 def test_an_int8_layer_neither_saturates_nor_lets_one_token_coarsen_another():
-    layer = private.PackedLinear(torch.nn.Linear(384, 16)).requires_grad_(False)
+    layer = private.PackedLinear(384, 16).requires_grad_(False)
     layer.int8, layer.weight[0] = True, 0.05
     tokens = torch.randn(1, 4, 384, generator=seeded())
     tokens[0, 0], tokens[0, 1], tokens[0, 2] = 1000, 0, tokens[0, 2] / 100
@@ -109,18 +109,11 @@ def test_an_int8_layer_neither_saturates_nor_lets_one_token_coarsen_another():
 
 
 @pytest.mark.parametrize("method", ["dinov2-fast", "paper"])
-def test_a_torch_without_its_private_calls_gives_the_same_maps(method, options, load, photos, monkeypatch, request):
+def test_a_cpu_without_onednns_kernels_gives_the_same_maps(method, options, load, photos, monkeypatch, request):
     expected = load(method, precision="float32")(photos[:1])
     for name in "mkldnn", "onednn":
         monkeypatch.setattr(torch.ops, name, object(), raising=False)
-    for owner, name in (
-        (torch.cpu, "_is_avx512_bf16_supported"),
-        (torch.cpu, "_is_vnni_supported"),
-        (torch, "_assert_async"),
-    ):
-        monkeypatch.delattr(owner, name, raising=False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     private._kernel_works.cache_clear()
     request.addfinalizer(private._kernel_works.cache_clear)
     assert same(torchsal.load(method, **options(method))(photos[:1]), expected)
-    with pytest.raises(RuntimeError, match="out of range"):
-        private.assert_on_device(torch.tensor(False), "out of range")

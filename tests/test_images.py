@@ -1,5 +1,7 @@
+import gzip
 import io
 import struct
+import tarfile
 import zlib
 
 import numpy as np
@@ -141,15 +143,30 @@ def test_deep_files_and_odd_metadata_give_the_picture_or_the_cause(shared, folde
             assert pixel_error(path, reference.convert("L") if path.name[0] == "g" else reference) < 3, path.name
 
 
-def write_deep_png(path, samples):
+def write_deep_png(path, samples, key=None):
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
     header = struct.pack(">IIBBBBB", samples.shape[1], samples.shape[0], 16, 2 * (samples.ndim == 3), 0, 0, 0)
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples)
-    path.write_bytes(
-        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-    )
+    chunks = chunk(b"IHDR", header) + (b"" if key is None else chunk(b"tRNS", key.astype(">u2").tobytes()))
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunks + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b""))
+
+
+def test_the_transparent_colour_of_a_16_bit_png(tmp_path):
+    samples = np.array([[[0x92B4] * 3, [0xB492] * 3]])
+    write_deep_png(tmp_path / "a.png", samples, key=samples[0, 0])
+    assert read_photo(tmp_path / "a.png").alpha.tolist() == [[0, 255]]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "bmp", "gif"])
+def test_a_pil_image_may_come_from_inside_an_archive(tmp_path, suffix):
+    Image.open(SAMPLES / "cat.jpg").save(path := tmp_path / f"a.{suffix}")
+    with tarfile.open(tmp_path / "a.tar", "w") as shard:
+        shard.add(path, "a")
+    (tmp_path / "a.gz").write_bytes(gzip.compress(path.read_bytes()))
+    with tarfile.open(tmp_path / "a.tar") as shard, gzip.open(tmp_path / "a.gz") as unzipped:
+        assert all(pixel_error(Image.open(file), path) == 0 for file in (shard.extractfile("a"), unzipped))
 
 
 @pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])

@@ -115,7 +115,7 @@ def test_a_containers_quota_bounds_the_workers(tmp_path, monkeypatch, files, cor
     for name, text in files.items():
         Path(name).write_text(text)
     monkeypatch.setattr(threads, "_CGROUP", tmp_path)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr("os.process_cpu_count", lambda: 64)
     assert threads.usable_cores() == cores and Workers().count == min(cores, 16)
 
 
@@ -150,6 +150,12 @@ def test_webdataset_reads_the_output_of_its_own_shards(run, device):
         assert all(iou(torch.from_numpy(sample[kind]), disc) > 0.85 for kind in ("png", "mask.png"))
         assert len(sample["objects.json"]["objects"]) == 1
     assert [path.name for path, _ in torchsal.detect_all("part-7.tar", "mr")] == [f"{i:03}.jpg" for i in range(6)]
+
+
+@pytest.mark.parametrize("name", ["s.tar.gz", "s.tar.zst"])
+def test_compressed_shards(run, name):
+    write_shard(name, {f"{seed}.jpg": jpeg(seed) for seed in range(2)}, f"w:{name.rpartition('.')[2]}")
+    assert run("detect", name, "-o", "out", *MR).returncode == 0 and list(offsets("out/s.tar")) == ["0.png", "1.png"]
 
 
 def test_bad_members_are_named_and_no_name_becomes_a_path(run, tmp_path):

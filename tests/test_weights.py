@@ -52,6 +52,14 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_checkpoint_from_before_torch_1_6_is_named_and_not_run(tmp_path):
+    state = {"features.0.weight": Payload(str(tmp_path / "ran"))}
+    torch.save(state, tmp_path / "vgg19.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(torchsal.TorchsalError, match=r"before 1\.6.*Leave --weights out"):
+        torchsal.load("paper", weights=tmp_path / "vgg19.pth")
+    assert not (tmp_path / "ran").exists()
+
+
 def test_vgg16_comes_from_the_hub():
     image, (disc,) = scene((70, 55, 30, (220, 40, 40)))
     assert iou(torchsal.detect(image, "paper", backbone="vgg16"), disc) > 0.7

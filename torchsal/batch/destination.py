@@ -12,6 +12,7 @@ from torchsal.batch.naming import SHARD_ENDING, Job
 from torchsal.batch.rendering import KINDS, Style
 from torchsal.errors import FileError
 from torchsal.io.decoding import reading
+from torchsal.io.finding import exists
 from torchsal.io.shards import is_shard
 from torchsal.io.stamps import Stamp, content_of, digest, is_whole, place_of, read_stamp, restamp, state_of
 from torchsal.io.writing import Guard, only_over
@@ -66,7 +67,7 @@ class Destination:
         path, wanted = job.source.path, []
         content = functools.cache(lambda: content_of(path))
         for kind, output in self.outputs(job).items():
-            if not os.path.lexists(output):
+            if not exists(output, "write"):
                 wanted.append(kind)
                 continue
             with reading(path):

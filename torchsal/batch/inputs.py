@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torchsal.errors import FileError, OnError, raise_error, reason
 from torchsal.io.decoding import is_common_image
-from torchsal.io.finding import has_image_suffix, walk
+from torchsal.io.finding import exists, has_image_suffix, walk
 from torchsal.io.shards import is_shard
 from torchsal.io.stamps import kind_of, read_stamp
 
@@ -66,7 +66,7 @@ class Finder:
         """List what one input names. A named file is taken whatever it is, so that failing to read it is reported."""
         if os.path.isdir(path):
             sources = self._in_folder(path)
-        elif not os.path.lexists(path):
+        elif not exists(path):
             raise FileError(f"no such file or folder: {path}")
         elif self._is_output(path):
             return []
@@ -107,12 +107,15 @@ class Finder:
         if not any(has_image_suffix(path) or os.path.lexists(path) for path in paths):
             return
         for path in paths:
-            if os.path.isdir(path):
-                yield from (source.path for source in self._in_folder(path))
-            elif not os.path.lexists(path):
-                self.on_error(path, FileError(f"{listing} lists {path}, which does not exist"))
-            elif not self._is_output(path):
-                yield path
+            try:
+                if os.path.isdir(path):
+                    yield from (source.path for source in self._in_folder(path))
+                elif not exists(path):
+                    raise FileError(f"{listing} lists {path}, which does not exist")
+                elif not self._is_output(path):
+                    yield path
+            except FileError as error:
+                self.on_error(path, error)
 
     def _is_output(self, path: str) -> bool:
         """A shell pattern sweeps in the outputs of an earlier run, and macOS's `._` files."""

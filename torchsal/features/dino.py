@@ -1,7 +1,6 @@
 """Patches as DINO (Caron et al., 2021) and DINOv2 (Oquab et al., 2024) describe them."""
 
 import os
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,9 +41,6 @@ class DinoV2Tokens(ViT):
 
     def __init__(self, sizes: tuple[int, ...] = (280,), weights: str | os.PathLike[str] | None = None) -> None:
         super().__init__(DINOV2, sizes, weights)
-
-    def _take(self, vit: Any) -> None:
-        self.norm = vit.norm
 
     def set_precision(self, precision: Precision, compiled: bool) -> None:
         """On CPUs without bfloat16, run the blocks' linear layers in int8. With it, they would gain nothing."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsal.features.network import Network, Precision
-from torchsal.io.weights import HubModel, fetch, load_weights
+from torchsal.io.weights import HubModel, fetch, read_weights
 from torchsal.ops.precision import full_precision
 from torchsal.runtime.private import conv_relu, cpu_has_int8_convolution
 
@@ -37,7 +37,9 @@ class VGG(Network):
         layout, self.taps = _LAYOUTS[backbone]
         with torch.device("meta"):
             self.features = make_layers(cfgs[layout])[: self.taps[-1] + 1]
-        self.digest = load_weights(self, path, backbone.upper())
+        shapes = {key: tensor.shape for key, tensor in self.state_dict().items()}
+        state, self.digest = read_weights(path, shapes, backbone.upper())
+        self.load_state_dict(state, assign=True)
         self.features.to(memory_format=torch.channels_last)
         self.requires_grad_(False)
 

@@ -1,4 +1,4 @@
-"""Self-supervised vision transformers, described as data and run through timm's blocks."""
+"""Self-supervised vision transformers, each described as data."""
 
 import os
 from dataclasses import dataclass
@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchsal.features.network import Network, Precision
-from torchsal.io.weights import HubModel, fetch, load_weights
+from torchsal.features.network import Network
+from torchsal.io.weights import HubModel, fetch, read_weights
 from torchsal.runtime.private import PackedLinear
+
+_NORM_EPSILON = 1e-6
+_LAYER_SCALES = {"attn.proj": "ls1.gamma", "mlp.fc2": "ls2.gamma"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +28,11 @@ class Architecture:
     trained_size: int
     registers: int = 0
     layer_scale: bool = False
+    final_norm: bool = False
+    """Whether its tokens are used, which pass through a last norm. Keys do not."""
     width: int = 384
     heads: int = 6
+    depth: int = 12
 
 
 DINO = Architecture(
@@ -44,7 +50,37 @@ DINOV2 = Architecture(
     trained_size=518,
     registers=4,
     layer_scale=True,
+    final_norm=True,
 )
+
+
+class Block(nn.Module):
+    """A pre-norm transformer block, with timm's names. Importing timm would take longer than a photo does."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1 = nn.LayerNorm(width, _NORM_EPSILON)
+        self.attn = nn.ModuleDict({"qkv": PackedLinear(width, 3 * width), "proj": PackedLinear(width, width)})
+        self.norm2 = nn.LayerNorm(width, _NORM_EPSILON)
+        self.mlp = nn.ModuleDict(
+            {"fc1": PackedLinear(width, 4 * width, gelu=True), "fc2": PackedLinear(4 * width, width)}
+        )
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Update (B, T, C) tokens."""
+        query, key, value = (
+            self.attn["qkv"](self.norm1(tokens)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        )
+        tokens = tokens + self.attn["proj"](attend(query, key, value).transpose(1, 2).flatten(2))
+        return tokens + self.mlp["fc2"](self.mlp["fc1"](self.norm2(tokens)))
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Do scaled dot-product attention. In bfloat16, the CPU's fused kernel is slower than the plain products."""
+    if query.is_cpu and query.dtype == torch.bfloat16:
+        return ((query * query.shape[-1] ** -0.5) @ key.mT).softmax(-1) @ value
+    return F.scaled_dot_product_attention(query, key, value)
 
 
 class ViT(Network):
@@ -61,36 +97,32 @@ class ViT(Network):
     ) -> None:
         super().__init__()
         path = fetch(architecture.hub) if weights is None else weights
-        from timm.layers import resample_abs_pos_embed  # slow to import, and only these networks need it
-
-        self.architecture, vit = architecture, _unfilled(architecture)
-        self.digest = load_weights(vit, path, architecture.name)
-        vit.requires_grad_(False)
-        self.embed, self.blocks = vit.patch_embed.proj, nn.Sequential(*map(_streamlined, vit.blocks))
-        self.class_token = nn.Parameter(torch.cat([t for t in (vit.cls_token, vit.reg_token) if t is not None], dim=1))
-        self.positions = nn.ParameterDict()
-        # With registers, only the patches have positions.
-        unplaced = self.class_token.shape[1] if architecture.registers else 0
-        for size in sizes:
-            grid = [size // architecture.patch] * 2
-            positions = resample_abs_pos_embed(vit.pos_embed, grid, num_prefix_tokens=0 if unplaced else 1)
-            self.positions[str(size)] = F.pad(positions, (0, 0, unplaced, 0))
-        self._take(vit)
+        self.architecture, width, patch = architecture, architecture.width, architecture.patch
+        with torch.device("meta"):
+            self.embed = nn.Conv2d(3, width, patch, patch)
+            self.blocks = nn.Sequential(*(Block(width, architecture.heads) for _ in range(architecture.depth)))
+            self.norm = nn.LayerNorm(width, _NORM_EPSILON) if architecture.final_norm else nn.Identity()
+        state, self.digest = read_weights(path, _checkpoint_shapes(architecture, self.blocks[0]), architecture.name)
+        _fold_layer_scales(state)
+        state |= {f"embed.{name}": state[f"patch_embed.proj.{name}"] for name in ("weight", "bias")}
+        self.load_state_dict({name: state[name] for name in self.state_dict()}, assign=True)
+        self.class_token = nn.Parameter(
+            torch.cat([state[key] for key in ("cls_token", "reg_token") if key in state], 1)
+        )
+        self.positions = nn.ParameterDict({str(size): self._positions(state["pos_embed"], size) for size in sizes})
         self.requires_grad_(False)
 
-    def _take(self, vit: Any) -> None:
-        """Keep any more layers that a subclass needs."""
+    def _positions(self, trained: Tensor, size: int) -> Tensor:
+        """Resample the position embedding to a size of image. Tokens that were trained with none get zeros."""
+        trained_side, side = (pixels // self.architecture.patch for pixels in (self.architecture.trained_size, size))
+        grid = trained[:, -(trained_side**2) :].mT.unflatten(2, (trained_side, trained_side))
+        grid = F.interpolate(grid, (side, side), mode="bicubic", antialias=True)
+        positions = torch.cat([trained[:, : -(trained_side**2)], grid.flatten(2).mT], dim=1)
+        return F.pad(positions, (0, 0, self.class_token.shape[1] + side**2 - positions.shape[1], 0))
 
     def has_weights(self, digest: str) -> bool:
         """Say whether a digest names these weights. The published ones count as the same in any precision."""
         return digest == self.digest or {digest, self.digest} <= set(self.architecture.digests)
-
-    def set_precision(self, precision: Precision, compiled: bool) -> None:
-        """Also choose the attention: in bfloat16, the CPU's fused kernel is slower than plain products."""
-        super().set_precision(precision, compiled)
-        block: Any
-        for block in self.blocks:
-            block.attn.fused_attn = not (self.device.type == "cpu" and self.dtype == torch.bfloat16)
 
     def states(self, images: Tensor, depth: int) -> list[Tensor]:
         """Give the (B, T, C) tokens of (B, 3, S, S) RGB in [0, 1], after 0, 1, ... `depth` blocks."""
@@ -129,30 +161,26 @@ class ViT(Network):
         return layers.norm1(states[block - 1]), layers.attn.qkv.weight.chunk(3), layers.attn.qkv.bias.chunk(3)
 
 
-def _unfilled(architecture: Architecture) -> Any:
-    from timm.models.vision_transformer import VisionTransformer
+def _checkpoint_shapes(architecture: Architecture, block: nn.Module) -> dict[str, tuple[int, ...]]:
+    """List a timm checkpoint's tensors, in the order that digests take them in."""
+    width, patch, registers = architecture.width, architecture.patch, architecture.registers
+    shapes: dict[str, tuple[int, ...]] = {"cls_token": (1, 1, width)}
+    if registers:
+        shapes["reg_token"] = 1, registers, width
+    # With registers, only the patches have positions.
+    shapes["pos_embed"] = 1, (architecture.trained_size // patch) ** 2 + (not registers), width
+    shapes |= {"patch_embed.proj.weight": (width, 3, patch, patch), "patch_embed.proj.bias": (width,)}
+    for index in range(architecture.depth):
+        for name, tensor in block.state_dict().items():
+            shapes[f"blocks.{index}.{name}"] = tuple(tensor.shape)
+            if architecture.layer_scale and (scale := _LAYER_SCALES.get(name.removesuffix(".bias"))):
+                shapes[f"blocks.{index}.{scale}"] = (width,)
+    return shapes | {"norm.weight": (width,), "norm.bias": (width,)}
 
-    with torch.device("meta"):
-        return VisionTransformer(
-            img_size=architecture.trained_size,
-            patch_size=architecture.patch,
-            embed_dim=architecture.width,
-            num_heads=architecture.heads,
-            reg_tokens=architecture.registers,
-            no_embed_class=architecture.registers > 0,
-            init_values=1.0 if architecture.layer_scale else None,
-            num_classes=0,
-            weight_init="skip",
-        )
 
-
-def _streamlined(block: Any) -> Any:
-    """Fold a block's LayerScale and GELU into its linear layers, which saves their passes over the tokens."""
-    for scale, layer in (block.ls1, block.attn.proj), (block.ls2, block.mlp.fc2):
-        if hasattr(scale, "gamma"):
-            layer.weight.mul_(scale.gamma[:, None])
-            layer.bias.mul_(scale.gamma)
-    block.ls1 = block.ls2 = block.mlp.act = nn.Identity()
-    block.attn.qkv, block.attn.proj = PackedLinear(block.attn.qkv), PackedLinear(block.attn.proj)
-    block.mlp.fc1, block.mlp.fc2 = PackedLinear(block.mlp.fc1, gelu=True), PackedLinear(block.mlp.fc2)
-    return block
+def _fold_layer_scales(state: dict[str, Tensor]) -> None:
+    """Multiply each LayerScale into the linear layer before it, which saves its pass over the tokens."""
+    for layer, scale in _LAYER_SCALES.items():
+        for block in (key.removesuffix(scale) for key in state if key.endswith(scale)):
+            state[f"{block}{layer}.weight"].mul_(state[block + scale][:, None])
+            state[f"{block}{layer}.bias"].mul_(state[block + scale])

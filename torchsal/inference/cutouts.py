@@ -29,7 +29,7 @@ def as_colour(colour: Colour | None) -> RGB | None:
         red, green, blue = map(int, ImageColor.getrgb(parts) if isinstance(parts, str) else parts)
         if min(red, green, blue) < 0 or max(red, green, blue) > 255:
             raise ValueError
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise UsageError(f"{colour!r} is not a colour: give a name, #rrggbb, or R,G,B from 0 to 255") from None
     return red, green, blue
 

@@ -22,12 +22,12 @@ class Hints:
     box: Box | None = None
 
     @classmethod
-    def of(cls, clicks: Any = None, box: Any = None) -> "Hints | None":
+    def of(cls, clicks: Any = None, box: Any = None) -> Hints | None:
         """Check clicks of (x, y), or of (x, y, 0) off the object, and a box. Give None for neither."""
         try:
             points = [_numbers(click) for click in (() if clicks is None else clicks)]
             sides = None if box is None else _numbers(box)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise UsageError("expected clicks as [(x, y), ...], and a box as (left, top, right, bottom)") from None
         for point in points:
             require(len(point) == 2 or point[2:] in ([0], [1]), "a click is x, y, and then 0 if it is off the object")

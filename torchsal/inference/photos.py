@@ -87,3 +87,12 @@ def finish(model: Detector, prepared: Prepared, scores: Tensor, confidence: Tens
     if prepared.alpha is not None:
         saliency = saliency.mul_(prepared.alpha.to(saliency.device)).div_(255)
     return Result(saliency, float(confidence), prepared.photo)
+
+
+def predict_one(
+    model: Detector, device: torch.device, image: ImageLike, hints: Hints | None = None, keep_photo: bool = False
+) -> Result:
+    """Take one image through all three steps."""
+    prepared = prepare(model, image, hints, keep_photo)
+    scores, confidence = predict(model, device, [prepared])
+    return finish(model, prepared, scores[0], confidence[0])

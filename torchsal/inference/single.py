@@ -10,7 +10,7 @@ from torchsal.inference.cutouts import MARGIN, Colour, as_colour, cut_out
 from torchsal.inference.hints import Hints
 from torchsal.inference.models import cached_model
 from torchsal.inference.objects import Objects, objects_in
-from torchsal.inference.photos import Result, finish, predict, prepare
+from torchsal.inference.photos import Result, predict_one
 from torchsal.io.images import ImageLike
 from torchsal.methods import Options
 from torchsal.runtime.devices import Device, choose_device
@@ -117,6 +117,4 @@ def _result(
 ) -> Result:
     device = choose_device(device)
     model = cached_model(method, device, options)
-    prepared = prepare(model, image, hints, keep_photo)
-    scores, confidence = predict(model, device, [prepared])
-    return finish(model, prepared, scores[0], confidence[0])
+    return predict_one(model, device, image, hints, keep_photo)

@@ -104,12 +104,6 @@ def _low_bytes(file: File) -> Pixels:
 
 
 def _scale_transparent_key(image: Image.Image) -> None:
-    """Pillow scales a PNG's samples to 8 bits, but not the colour that stands for transparent."""
-    if isinstance(image, PngImagePlugin.PngImageFile) and "transparency" in image.info:
-        key, stored = image.info["transparency"], _layout(image)
-        if stored in ("L;2", "L;4"):
-            # Newer releases scale these two, and a scaled key is 0 or at least one step.
-            step = 85 if stored == "L;2" else 17
-            image.info["transparency"] = key * step if key < step else key
-        elif stored == "RGB;16B":
-            image.info["transparency"] = tuple(sample >> 8 for sample in key)
+    """Pillow keeps the high bytes of a PNG's 16-bit colours, but compares them with the low bytes of its key."""
+    if isinstance(image, PngImagePlugin.PngImageFile) and "transparency" in image.info and _layout(image) == "RGB;16B":
+        image.info["transparency"] = tuple(sample >> 8 for sample in image.info["transparency"])

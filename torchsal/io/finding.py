@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,29 @@ def has_image_suffix(path: str) -> bool:
 def is_jpeg_name(path: str) -> bool:
     """Say whether a name ends as a JPEG's does. Where a photo lies beside its mask, the JPEG is the photo."""
     return path.lower().endswith((".jpg", ".jpeg"))
+
+
+def exists(path: str | os.PathLike[str], action: str = "read") -> bool:
+    """Say whether a name is taken. Where that cannot be told, raise the cause, which `os.path.lexists` would hide."""
+    try:
+        os.lstat(path)
+    except FileNotFoundError, NotADirectoryError:
+        return False
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot {action} {path}: {reason(error)}") from None
+    return True
+
+
+def check_input(path: str | os.PathLike[str], kind: str) -> None:
+    """Refuse a "folder", or a kind of file, that is missing, out of reach or not of that form."""
+    if not exists(path):
+        raise FileError(f"no such {kind}: {path}")
+    try:
+        mode = os.stat(path).st_mode
+    except OSError as error:
+        raise FileError(f"cannot follow the link {path}: {reason(error)}") from None
+    if not (stat.S_ISDIR if kind == "folder" else stat.S_ISREG)(mode):
+        raise FileError(f"{path} is not a {kind}")
 
 
 def walk(

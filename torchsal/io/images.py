@@ -4,12 +4,12 @@ import functools
 import io
 import os
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageFile
 from torch import Tensor
 
 from torchsal.errors import UsageError, require
@@ -115,11 +115,20 @@ def count_pixels(image: Any) -> int:
     return int(np.prod(sorted(getattr(image, "shape", ()))[-2:]))
 
 
+class _WithoutDescriptor(io.IOBase):
+    """Makes Pillow measure a stream by seeking. A tar's member has no descriptor, and a gzip's is of other bytes."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        vars(self).update(read=stream.read, readline=stream.readline, seek=stream.seek, tell=stream.tell)
+
+
 def _read_upright(image: Any) -> tuple[Image.Image, bytes | None]:
     if isinstance(image, str | os.PathLike | Encoded):
         return decode(image)
     if isinstance(image, Image.Image):
         with reading(getattr(image, "filename", "") or "the given PIL image"):
+            if isinstance(image, ImageFile.ImageFile) and image.fp and not image.filename:
+                image.fp = cast(IO[bytes], _WithoutDescriptor(image.fp))
             return in_eight_bits(image), image.info.get("icc_profile")
     return _from_array(image), None
 
@@ -169,5 +178,5 @@ def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform 
         if ImageCms.getProfileDescription(source).startswith("sRGB IEC"):
             return None
         return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-    except (OSError, ImageCms.PyCMSError):
+    except OSError, ImageCms.PyCMSError:
         return None

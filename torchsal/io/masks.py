@@ -65,7 +65,7 @@ def looks_like_photo(picture: Image.Image) -> bool:
         return False
     # Some of DUTS's masks have a dim copy of their photo behind the white object.
     white, light = counts[255], counts[129 : 255 - _NOISE].sum()
-    if not _is_coloured(glimpse) and white > max(0.05 * len(grey), 4 * light):
+    if not _is_coloured(glimpse) and white > max(0.05 * len(grey), 4 * int(light)):
         return False
     # What is neither black nor white, nor in a flat region.
     varying = np.diff(grey, append=0) != 0

@@ -4,7 +4,7 @@ import os
 
 from torchsal.errors import FileError
 from torchsal.io.depth import decode
-from torchsal.io.finding import has_image_suffix, is_jpeg_name, walk
+from torchsal.io.finding import check_input, has_image_suffix, is_jpeg_name, walk
 from torchsal.io.masks import looks_like_photo
 from torchsal.io.stamps import read_stamp
 
@@ -16,8 +16,7 @@ def by_stem(folder: str | os.PathLike[str], prefer_masks: bool = False) -> dict[
 
     `a.mask.png` counts as `a`. Where the map `a.png` is there too, `prefer_masks` decides between them.
     """
-    if not os.path.isdir(folder):
-        raise FileError(f"no such folder: {folder}")
+    check_input(folder, "folder")
     found: dict[str, list[tuple[tuple[bool, bool], str]]] = {}
     for name in filter(has_image_suffix, walk(folder)):
         stem, path = os.path.splitext(name)[0], os.path.join(folder, name)

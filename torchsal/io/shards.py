@@ -13,7 +13,7 @@ from torchsal.io.decoding import Encoded, reading
 from torchsal.io.stamps import Stamp
 from torchsal.io.writing import Guard, new_file
 
-SUFFIXES = ".tar", ".tar.gz", ".tgz"
+SUFFIXES = ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst"
 MOST_MEMBER_BYTES = 2**30
 
 
@@ -35,10 +35,8 @@ def key_of(member: str) -> str:
 
 def read_members(path: str, wanted: Callable[[str], bool]) -> Iterator[Encoded | tuple[str, FileError]]:
     """Yield each wanted member, or its name and why it is refused. A damaged or cut shard raises."""
-    with reading(path), tarfile.open(path, "r:*", tarinfo=_StrictInfo) as shard:
+    with reading(path), tarfile.open(path, stream=True, tarinfo=_StrictInfo) as shard:  # type: ignore[call-overload]
         while (member := shard.next()) is not None:
-            # It would remember every member.
-            shard.members.clear()  # type: ignore[attr-defined]
             name = member.name
             if member.isdir() or posixpath.basename(name).startswith(".") or not wanted(name):
                 continue

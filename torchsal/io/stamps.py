@@ -79,7 +79,7 @@ def read_stamp(path: str | os.PathLike[str]) -> Stamp | None:
             if file.read(len(_PNG_START)) == _PNG_START:
                 return parse_stamp(_png_field(file)[1])
             return parse_stamp(_search(file)[1])
-    except (OSError, ValueError, KeyError, TypeError, struct.error):
+    except OSError, ValueError, KeyError, TypeError, struct.error:
         return None
 
 

@@ -2,15 +2,16 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchsal.errors import FileError, reason
+from torchsal.io.finding import check_input
 
 _HUB_FILE = "model.safetensors"
 _HUB_TIMEOUT_S = 8
@@ -42,31 +43,34 @@ def fetch(model: HubModel) -> Path:
         ) from None
 
 
-def load_weights(network: nn.Module, path: str | os.PathLike[str], name: str) -> str:
-    """Fill every parameter of a network from a checkpoint, which may hold more. Returns a digest of what was taken."""
-    expected = network.state_dict()
-    found = _read(Path(path), expected)
-    digest = hashlib.sha256()
-    for key, wanted in expected.items():
+def read_weights(
+    path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int]], name: str
+) -> tuple[dict[str, Tensor], str]:
+    """Take some tensors, as float32, from a checkpoint that may hold more. Also give a digest of them, in order."""
+    found, digest = _read(Path(path), shapes), hashlib.sha256()
+    for key, shape in shapes.items():
         if key not in found:
             raise FileError(f"{path} does not hold {name} weights: {key} is missing")
-        if found[key].shape != wanted.shape or not found[key].is_floating_point():
+        if found[key].shape != tuple(shape) or not found[key].is_floating_point():
             raise FileError(
                 f"{path} does not hold {name} weights: {key} is {found[key].dtype} {tuple(found[key].shape)}, "
-                f"not floats {tuple(wanted.shape)}"
+                f"not floats {tuple(shape)}"
             )
         found[key] = found[key].detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         if not found[key].sum().isfinite():
             raise FileError(f"{path} is damaged: {key} holds NaN or infinity")
-        digest.update(found[key].contiguous().numpy().data)
-    network.load_state_dict(found, assign=True)
-    return digest.hexdigest()[:16]
+        digest.update(found[key].numpy().data)
+    return found, digest.hexdigest()[:16]
 
 
 def _read(path: Path, keys: Iterable[str]) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise FileError(f"no such weights file: {path}")
+    check_input(path, "weights file")
     try:
+        if _is_from_before_torch_1_6(path):
+            raise OSError(
+                "it is in the format of torch before 1.6, which cannot be opened without running its code. Leave "
+                f"--weights out to download the weights, or give their {_HUB_FILE} from huggingface.co/timm"
+            )
         if path.suffix.lower() == ".safetensors":
             with safe_open(path, "pt") as file:
                 return {key: file.get_tensor(key) for key in set(keys) & set(file.keys())}
@@ -75,3 +79,10 @@ def _read(path: Path, keys: Iterable[str]) -> dict[str, Tensor]:
     except Exception as error:  # a damaged pickle can raise almost anything
         cause = reason(error) if isinstance(error, OSError) else "it is not a state dict in .pth or .safetensors form"
         raise FileError(f"cannot read weights from {path}: {cause}") from None
+
+
+def _is_from_before_torch_1_6(path: Path) -> bool:
+    """Recognise a bare pickle that starts with torch's magic number, or the still older tar."""
+    with path.open("rb") as file:
+        start = file.read(512)
+    return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in start[:32] or start[257:262] == b"ustar"

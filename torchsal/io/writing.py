@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from torchsal.errors import FileError, reason, require
+from torchsal.io.finding import exists
 from torchsal.io.stamps import kind_of
 
 Guard = Callable[[Path], None]
@@ -78,13 +79,14 @@ def clear_partials(folder: Path) -> None:
 def check_output_file(path: Path, suffixes: Sequence[str], guard: Guard, inputs: Iterable[str | Path] = ()) -> None:
     """Fail now if a result could not go to this file, or would replace an input or a file that must stay."""
     require(path.suffix.lower() in suffixes, f"{path} must end in {' or '.join(filter(None, suffixes))}")
-    if path.exists():
+    # Until its folder exists, the system calls even an impossible name merely missing.
+    check_writable(path.parent)
+    if exists(path, "write"):
         require(path.is_file(), f"{path} is not a regular file: give a file's name")
         require(
             not any(os.path.exists(i) and path.samefile(i) for i in inputs), f"{path} is an input: choose another name"
         )
         guard(path)
-    check_writable(path.parent)
     clear_partials(path.parent)
 
 

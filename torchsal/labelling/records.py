@@ -15,7 +15,7 @@ from torchsal.batch.rendering import KINDS
 from torchsal.batch.roots import roots_of
 from torchsal.errors import FileError, OnError
 from torchsal.io.decoding import Encoded, reading
-from torchsal.io.finding import walk
+from torchsal.io.finding import check_input, walk
 from torchsal.io.shards import SUFFIXES, is_shard, read_members, shard_stem
 from torchsal.io.stamps import KEY, kind_of, parse_stamp
 
@@ -47,8 +47,7 @@ class Record:
 
 def read_records(folder: Path, on_error: OnError) -> Iterator[Record]:
     """Yield the records below a folder one at a time, in a fixed order. Finding none raises."""
-    if not folder.is_dir():
-        raise FileError(f"no such folder: {folder}")
+    check_input(folder, "folder")
     count = 0
     for name in walk(folder, on_error=on_error):
         path = folder / name
@@ -139,7 +138,7 @@ def _parse(content: Any, shard: str | None) -> Record:
         return Record(
             shard, name, stamp.content, int(width), int(height), float(confidence), objects, fields.get("hints")
         )
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except ValueError, KeyError, TypeError, AttributeError:
         raise OSError("it is damaged, or not by torchsal detect --save objects") from None
 
 

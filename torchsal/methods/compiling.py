@@ -1,6 +1,5 @@
 """Compile a model's pass for a few fixed batch sizes."""
 
-import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,9 +17,10 @@ def run_compiled(function: Any, model: nn.Module, *batches: Tensor | None) -> li
     count, size = len(first), 1 << (len(first) - 1).bit_length()
     variants, variant = _COMPILED.setdefault(model, {}), (size, first.device, *(batch is None for batch in batches))
     if variant not in variants:
-        # The compiler allows each code object eight variants, so each variant gets an object of its own.
-        own = types.FunctionType(function.__code__.replace(), function.__globals__)
-        variants[variant] = torch.compile(own, mode="reduce-overhead", fullgraph=True, dynamic=False)
+        # Otherwise all models and variants would share the compiler's limit of eight.
+        variants[variant] = torch.compile(  # type: ignore[call-overload]
+            function, mode="reduce-overhead", fullgraph=True, dynamic=False, isolate_recompiles=True
+        )
     padded = [None if b is None else torch.cat([b, b[-1:].expand(size - count, *b.shape[1:])]) for b in batches]
     with torch.no_grad():
         # The copies move the results out of the graph's memory, which its next replay overwrites.

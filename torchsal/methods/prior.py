@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from torchsal.errors import FileError, UsageError, reason
 from torchsal.features.vit import ViT
+from torchsal.io.finding import exists
 from torchsal.io.writing import only_over, write_file
 
 FORMAT_VERSION = 2
@@ -57,10 +58,11 @@ class Prior:
         write_file(Path(path), safetensors.torch.save(self.tensors, metadata), only_over("prior", overwrite))
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> "Prior":
+    def read(cls, path: str | os.PathLike[str]) -> Prior:
         """Read what `save` wrote, in this release or an earlier one."""
         try:
-            with safe_open(path, "pt") as file:
+            # safetensors would call a file that it may not open missing.
+            with open(path, "rb"), safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != "torchsal-prior":
                     raise ValueError("it was not made by torchsal fit")
@@ -109,7 +111,7 @@ def given_prior(prior: PriorLike | None) -> Prior | None:
         raise UsageError(f"prior must be {' or '.join(_SHIPPED)}, a file or a Prior, not {prior!r}")
     if prior in _SHIPPED:
         return None
-    if not os.path.exists(prior):
+    if not exists(prior):
         raise FileError(f"no such prior: {prior}. Give {', '.join(_SHIPPED)} or a file made by torchsal fit")
     return Prior.read(prior)
 

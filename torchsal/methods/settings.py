@@ -39,7 +39,7 @@ class Settings:
 def _for_each_channel(name: str, given: object) -> tuple[float, ...]:
     try:
         values = torch.as_tensor(given, dtype=torch.float64).flatten().tolist()
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         values = []
     if len(values) not in (1, 3):
         raise UsageError(f"{name} must hold one number for each of R, G and B")

@@ -2,16 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def full_precision(stage: Callable[P, R]) -> Callable[P, R]:
+def full_precision[**P, R](stage: Callable[P, R]) -> Callable[P, R]:
     """Run a stage with autocast off, and with any float16 or bfloat16 argument as float32."""
 
     @functools.wraps(stage)

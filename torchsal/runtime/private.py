@@ -18,12 +18,17 @@ _GONE = AttributeError, RuntimeError, TypeError
 
 def cpu_has_bfloat16() -> bool:
     """Say whether the CPU has instructions for bfloat16."""
-    return _works(lambda: torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    # ATEN_CPU_CAPABILITY may forbid instructions that the CPU has.
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and _has_avx512()
 
 
 def cpu_has_int8_convolution() -> bool:
     """Say whether the CPU has VNNI. Without it, the sums of weights that use all eight bits can saturate."""
-    return _works(lambda: torch.cpu._is_vnni_supported()) and _kernel_works(_int8_convolution, torch.float32)
+    return (
+        bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+        and _has_avx512()
+        and _kernel_works(_int8_convolution, torch.float32)
+    )
 
 
 def cpu_has_int8_linear() -> bool:
@@ -33,10 +38,7 @@ def cpu_has_int8_linear() -> bool:
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Stop the program if a condition on the device is false, without waiting for it."""
-    if hasattr(torch, "_assert_async"):
-        torch._assert_async(condition, message)
-    elif not condition:
-        raise RuntimeError(message)
+    torch._assert_async(condition, message)
 
 
 class PackedLinear(nn.Linear):
@@ -44,9 +46,9 @@ class PackedLinear(nn.Linear):
 
     int8 = False
 
-    def __init__(self, layer: nn.Linear, gelu: bool = False) -> None:
-        super().__init__(layer.in_features, layer.out_features, device="meta")
-        self.weight, self.bias, self.gelu = layer.weight, layer.bias, gelu
+    def __init__(self, inputs: int, outputs: int, gelu: bool = False, **form: Any) -> None:
+        super().__init__(inputs, outputs, **form)
+        self.gelu = gelu
 
     def forward(self, input: Tensor) -> Tensor:
         """Apply the layer, and a GELU if it was asked for."""
@@ -89,9 +91,7 @@ def _kernel_works(kernel: Callable[[Any, Tensor], Tensor], dtype: torch.dtype) -
         return False
     with torch.inference_mode(False), torch.no_grad():
         form: Any = {"device": "meta", "dtype": dtype}
-        layer = (
-            PackedLinear(nn.Linear(8, 8, **form)) if kernel in (_linear, _int8_linear) else nn.Conv2d(8, 8, 3, **form)
-        )
+        layer = PackedLinear(8, 8, **form) if kernel in (_linear, _int8_linear) else nn.Conv2d(8, 8, 3, **form)
         for parameter in layer.to_empty(device="cpu").parameters():
             parameter.fill_(1)
         return _works(lambda: kernel(layer, torch.ones(1, 8, 8, 8, dtype=dtype, device="cpu")))

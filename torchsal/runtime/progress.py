@@ -5,14 +5,11 @@ import datetime
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from torchsal.errors import printable
-
-T = TypeVar("T")
 
 _LOG_EVERY_S = 30
 
@@ -31,7 +28,7 @@ class Reporter:
         """Print one line for a failure."""
         self.say(f"error: {error}")
 
-    def track(self, items: Iterable[T], action: str, total: int | None = None, unit: str = "images") -> Iterator[T]:
+    def track[T](self, items: Iterable[T], action: str, total: int | None = None, unit: str = "images") -> Iterator[T]:
         """Show rate and time left: as a bar on a terminal, and as a line now and then in a log."""
         total = len(items) if isinstance(items, Sized) else total
         live = self.console.is_terminal and sys.stderr.isatty()

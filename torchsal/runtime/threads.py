@@ -10,14 +10,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 
 from torchsal.errors import require
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 MOST_BYTES = 400_000_000
 """What one queue may hold."""
@@ -28,7 +25,7 @@ _QUOTA_FILES = ("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
 
 def usable_cores() -> int:
     """Count this process's share of the cores that the machine, or its container's quota, allows."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     for names in _QUOTA_FILES:
         # With no limit, the quota reads "max" or -1.
         with contextlib.suppress(OSError, ValueError):
@@ -75,7 +72,7 @@ class Workers:
     def __exit__(self, *error: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def map(
+    def map[T, R](
         self, function: Callable[[T], R], items: Iterable[T], ahead: int = 0, weigh: Callable[[T], int] = lambda _: 0
     ) -> Iterator[R]:
         """Yield a function's results in order, working a bounded way ahead.

@@ -4,18 +4,16 @@ import datetime
 import json
 import os
 import zlib
-from typing import Any, TypeVar
+from typing import Any
 
 from torch.distributed.rendezvous import rendezvous
-
-T = TypeVar("T")
 
 _PATIENCE = datetime.timedelta(days=20)
 # The store refuses a value of over 8 MB.
 _PIECE = 4_000_000
 
 
-def own_share(items: list[T]) -> list[T]:
+def own_share[T](items: list[T]) -> list[T]:
     """Take this process's part of a list that every process holds in the same order."""
     return items[int(os.environ["RANK"]) :: int(os.environ["WORLD_SIZE"])] if _launched() else items
 

@@ -82,7 +82,7 @@ def choose_pastes(maps: Tensor, side: float) -> tuple[Tensor, Tensor]:
     """
     height, width = maps.shape[2:]
     rows, columns = max(round(height * side), 1), max(round(width * side), 1)
-    shares = F.normalize(maps + _FLOOR, p=1, dim=(2, 3))  # type: ignore[arg-type]
+    shares = F.normalize(maps + _FLOOR, p=1, dim=(2, 3))
     sums = F.pad(shares.cumsum(2).cumsum(3), (1, 0, 1, 0))[:, 0]
     bands = sums[:, rows:] - sums[:, :-rows]
     held = (bands[:, :, columns:] - bands[:, :, :-columns]).flatten(1)

@@ -1,6 +1,8 @@
 """Add a map to a sample."""
 
+import functools
 from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,8 +13,12 @@ from torchvision import tv_tensors
 
 from torchsal.errors import UsageError
 from torchsal.inference.models import cached_model
-from torchsal.inference.single import detect
+from torchsal.inference.photos import predict_one
 from torchsal.methods import Options
+from torchsal.methods.base import Detector
+from torchsal.transforms.handover import Handover
+
+_CPU = torch.device("cpu")
 
 
 class SaliencyMap(tv_tensors.Mask):  # type: ignore[misc]
@@ -43,17 +49,34 @@ class AddSaliency(nn.Module):
     def __init__(self, method: str | None = None, **options: Unpack[Options]) -> None:
         super().__init__()
         self.method, self.options = method, options
-        # Mistakes show now, and forked workers inherit the model. Spawned ones load their own.
-        cached_model(method, torch.device("cpu"), options)
+        # Mistakes show now, and forked workers inherit the model.
+        _ = self.model
+
+    @functools.cached_property
+    def model(self) -> Detector:
+        """The model. It is no submodule, so it stays on the CPU."""
+        return cached_model(self.method, _CPU, self.options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "model"}
 
     def forward(self, *inputs: Any) -> Any:
         """Return the sample with its mask."""
         sample = inputs[0] if len(inputs) == 1 else inputs
         image = image_of(sample)
+        device = image.device if isinstance(image, Tensor) else _CPU
         if isinstance(image, Image.Image):
             # As an array, because later transforms see the pixels as stored, whatever the EXIF orientation.
             image = np.asarray(image if image.mode in ("RGB", "L", "I;16", "F") else image.convert("RGBA"))
-        return with_map(sample, detect(image, self.method, "cpu", **self.options))
+        return with_map(sample, predict_one(self.model, _CPU, image).saliency.to(device))
+
+
+def _for_worker(transform: AddSaliency) -> tuple[Any, ...]:
+    """Hand the loaded model to a worker that is not forked, and that would otherwise load it again every epoch."""
+    return object.__new__, (AddSaliency,), transform.__getstate__() | {"model": Handover(transform.model)}
+
+
+ForkingPickler.register(AddSaliency, _for_worker)
 
 
 def image_of(sample: Any) -> Any:

@@ -11,7 +11,7 @@ _COEFFICIENTS = 3.4445, -4.775, 2.0315
 
 
 class Muon(torch.optim.Optimizer):
-    """Momentum, made orthogonal. torch's own is newer than our lower bound, and works in bfloat16 on any CPU."""
+    """Momentum, made orthogonal. torch's own works in bfloat16, which is slow on CPUs that lack it."""
 
     def __init__(self, matrices: Iterable[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})

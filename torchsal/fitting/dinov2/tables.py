@@ -41,7 +41,7 @@ class Table:
                 file.readinto(row.data)
         return {name: torch.from_numpy(rows[name]) for name in self.dtype.names or ()}
 
-    def fill(self, count: int, make: Callable[[range], Iterable[Rows]], action: str, reporter: Reporter) -> "Table":
+    def fill(self, count: int, make: Callable[[range], Iterable[Rows]], action: str, reporter: Reporter) -> Table:
         """Add the rows that are missing. `make` is given their indices, and yields them in batches."""
         missing = range(len(self), count)
         if not missing:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchsal.features.vit import DINOV2
+from torchsal.features.vit import DINOV2, attend
 from torchsal.methods.dinov2.hinting import HINT_CUES
 from torchsal.methods.dinov2.patches import ATTENDING, BLOCKS, CUES
 
@@ -35,7 +35,7 @@ class Layer(nn.Module):
         pooled = F.avg_pool2d(_as_image(normed), 2, ceil_mode=True).flatten(2).mT
         key, value = self.key_value(pooled).unflatten(-1, (2, HEADS, -1)).permute(2, 0, 3, 1, 4)
         query = self.query(normed).unflatten(-1, (HEADS, -1)).transpose(1, 2)
-        tokens = tokens + self.mix(_attend(query, key, value).transpose(1, 2).flatten(2))
+        tokens = tokens + self.mix(attend(query, key, value).transpose(1, 2).flatten(2))
         tokens = tokens + self.local(_as_image(tokens)).flatten(2).mT
         return tokens + self.mlp(tokens)
 
@@ -73,13 +73,6 @@ class Head(nn.Module):
         if hint_cues is not None:
             tokens = tokens + self.from_hints(hint_cues)
         return F.pixel_shuffle(_as_image(self.to_cells(self.layers(tokens))), CELLS).float()
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if query.is_cpu and query.dtype == torch.bfloat16:
-        # When fitting on a CPU, the fused kernel takes twice as long as the plain products.
-        return (query @ (key * key.shape[-1] ** -0.5).mT).softmax(-1) @ value
-    return F.scaled_dot_product_attention(query, key, value)
 
 
 def _as_image(tokens: Tensor) -> Tensor:

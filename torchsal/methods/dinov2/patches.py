@@ -48,13 +48,11 @@ def describe(network: DinoV2Tokens, images: Tensor) -> tuple[Patches, Tensor]:
     ranks = rank_from_borders(features, patch_lab.mT)
     # Eq. 5 tells the order of the patches, and the logarithm how far the best is from any border at all.
     reached = 1 + (ranks.sum(-1, keepdim=True) + 0.001).log() / 3
-    by_graph = (cue.float().unflatten(0, (len(GRAPHS), -1)).unbind() for cue in (border_prior(ranks), reached))
-    # Up to torch 2.10, the CPU's compiler gives wrong values if these two are joined on their own first.
-    rankings = [cue for pair in zip(*by_graph, strict=True) for cue in pair]
+    by_graph = torch.cat([border_prior(ranks), reached], dim=-1).float().unflatten(0, (len(GRAPHS), -1))
     last = features[:, :, -1]
     likeness = last @ class_token.mT / last.norm(dim=-1, keepdim=True) / class_token.norm(dim=-1, keepdim=True)
     attended = (attention * features.shape[1] + 0.02).log() / 2
-    cues = torch.cat([*rankings, 3 * likeness, attended], dim=-1)
+    cues = torch.cat([*by_graph.unbind(), 3 * likeness, attended], dim=-1)
     by_image = ranks.unflatten(0, (len(GRAPHS), -1)).transpose(0, 1)
     return Patches(features, cues, lab.unflatten(2, pixels.shape[2:])), by_image
 
