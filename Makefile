@@ -47,9 +47,9 @@ $(VENV)/installed: setup.cfg
 	touch $@
 
 # fast-slic 0.4 builds only against tools that are already installed.
-# PySODMetrics is a test oracle that pins an old NumPy and scikit-image, and works with the new ones.
+# Two test oracles come without their needs: PySODMetrics pins an old NumPy, and Ultralytics a second OpenCV.
 $(VENV)/installed-dev: $(VENV)/installed Makefile
 	$(BIN)/pip install -q -e ".[dev,heic]" cython wheel "setuptools>=84"
 	$(BIN)/pip install -q --no-build-isolation -e ".[fast-slic]"
-	$(BIN)/pip install -q --no-deps "pysodmetrics>=1.6.2"
+	$(BIN)/pip install -q --no-deps "pysodmetrics>=1.6.2" "ultralytics>=8.4.190"
 	touch $@

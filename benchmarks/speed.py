@@ -28,8 +28,11 @@ from torchsal.features.network import network_dtype
 from torchsal.inference.photos import Result
 from torchsal.io.encoding import encode
 from torchsal.io.stamps import Stamp
+from torchsal.labelling.coco import write_coco
 from torchsal.labelling.export import Export
+from torchsal.labelling.labels import Labels
 from torchsal.labelling.review import write_review
+from torchsal.labelling.yolo import write_yolo
 from torchsal.ops.refine import blur
 from torchsal.runtime.devices import choose_device
 from torchsal.transforms import SaliencyCutMix
@@ -166,10 +169,10 @@ class Benchmark:
             photos, made = make_photos(self.folder / f"four {name}", SIZES[name], 4, paths), self.folder / f"of {name}"
             for kind in "objects", "mask", "map":
                 save_outputs(model, self.device, photos[0].parent, made / kind, kind)
-            export = Export(made / "objects", raise_error, 0, None, False)
+            export = Export(Labels(made / "objects"), raise_error, 0, None, False)
             quick = {
-                "export --coco": lambda at, export=export: export.coco(at / "coco.json"),
-                "export --yolo --polygons": lambda at, export=export: export.yolo(at / "yolo", True, None),
+                "export --coco": lambda at, export=export: write_coco(export, at / "coco.json"),
+                "export --yolo --polygons": lambda at, export=export: write_yolo(export, at / "yolo", True),
                 "review": lambda at: write_review(at / "objects", at / "page.html", 300, None, False, raise_error),
                 "evaluate": lambda at: torchsal.evaluate(at / "mask", at / "map"),
             }

@@ -18,6 +18,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 import torchsal
 from tests.helpers import MR, SAMPLES, difference, files_in, iou, make_photos, one_line, python, read_png, save_scene
+from torchsal.io.images import read_photo
 from torchsal.io.writing import new_file
 from torchsal.methods.base import Detector
 
@@ -178,6 +179,7 @@ def test_a_full_disk_stops_the_run(detect, monkeypatch):
     [
         torch.OutOfMemoryError(),
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`"),
         RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes."),
     ],
 )
@@ -288,6 +290,8 @@ def test_torchrun_splits_the_files_and_outlives_a_bad_one():
         ("detect in -o out --save mask --crop", 2, "for cutouts"),
         ("detect in -o out --format gif", 2, "--format takes"),
         ("detect in/000.jpg -o a.png --save map,mask", 2, "holds one picture"),
+        ("detect in/000.jpg -o cup.tif", 2, "cannot write .tif files"),
+        ("detect in -o cup.png", 2, "give one photo"),
         ("export in", 2, "--coco FILE or --yolo"),
         ("export in --coco a.json", 1, "--save objects first"),
         ("review in -o page.txt", 2, "must end in"),
@@ -424,3 +428,32 @@ def test_each_photo_is_decoded_once(detect, monkeypatch):
     decoded, prepare = [], JpegImageFile.load_prepare
     monkeypatch.setattr(JpegImageFile, "load_prepare", lambda image: decoded.append(1) or prepare(image))
     assert detect("--save", "map,mask,overlay,cutout,objects").returncode == 0 and len(decoded) == 3
+
+
+@pytest.mark.parametrize(("form", "width"), [("webp", 16_384), ("jpg", 65_501)])
+def test_a_photo_too_wide_for_the_format_is_one_failure(detect, form, width):
+    make_photos(2)
+    Image.new("L", (width, 2)).save("in/0.png")
+    result = detect("--format", form)
+    assert result.stdout.startswith("2 done, 0 up to date, 1 failed") and "pixels a side" in result.stderr
+
+
+@pytest.mark.parametrize("form", ["png", "webp", "jpg"])
+def test_a_cutout_keeps_its_resolution_and_its_pixels(detect, form):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    save_scene(Path("in/a.jpg"), dpi=(300, 150), exif=exif)
+    detect("--save", "cutout", "--format", form)
+    assert read_photo(f"out/a.cutout.{form}").dpi == pytest.approx((150, 300), abs=0.1)
+    assert form == "jpg" or np.array_equal(Image.open(f"out/a.cutout.{form}"), torchsal.cutout("in/a.jpg", "mr"))
+
+
+def test_own_cutouts_are_read_when_asked_for_and_counted_when_not(run):
+    make_photos(2)
+    run("detect", "in", "-o", "cut", *MR, "--save", "cutout,map")
+    for index, given in enumerate((["cut"], ["cut/000.cutout.png", "cut/001.cutout.png"])):
+        assert run("detect", *given, "-o", f"again{index}", *MR).stdout.startswith("2 done")
+    assert run("detect", "cut/000.cutout.png", "-o", ".", *MR).stdout.startswith("1 done")
+    shutil.copytree("cut", "in/cut")
+    result = run("detect", "in", "-o", "out", *MR)
+    assert result.stdout.startswith("2 done") and "passed over 4 of torchsal's own outputs" in result.stderr

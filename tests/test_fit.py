@@ -1,5 +1,8 @@
 import dataclasses
 import shutil
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +13,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import torchsal
-from tests.helpers import ROOT, SAMPLES, as_pil, iou, one_line, read_png, same, save_scene, scene, seeded
-from torchsal.features.vit import DINO
+from tests.helpers import ROOT, SAMPLES, as_pil, iou, one_line, python, read_png, same, save_scene, scene, seeded
+from torchsal.features.vit import DINO, DINOV2
+from torchsal.fitting.cache import open_cache
 from torchsal.fitting.dinov2 import muon, rounds, training, views
 from torchsal.io.weights import fetch
+from torchsal.runtime.progress import Reporter
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
@@ -96,9 +101,10 @@ def test_a_handful_does_no_harm_and_an_interrupted_fit_goes_on(monkeypatch, load
     assert resumed.digest == whole.digest and (len(described), len(steps)) == (needed[0] + 1, needed[1] + 1)
 
 
-def test_a_fit_runs_on_the_device(device, options):
+def test_a_fit_runs_on_the_device_and_not_on_the_default_one(device, options):
     save_two_discs(5, masks=5)
-    scores = torchsal.fit("in", "in", device=device, **options("dinov2")).settings["held_out"]
+    with torch.device("meta"):
+        scores = torchsal.fit("in", "in", device=device, **options("dinov2")).settings["held_out"]
     assert scores["after"] > scores["before"]
 
 
@@ -174,3 +180,57 @@ def test_fit_refuses_missing_masks_and_spares_other_files(run, tmp_path):
     for settings in prior.settings, {"images": 1}:
         dataclasses.replace(prior, settings=settings).save("p.safetensors")
     assert torchsal.Prior.read("p.safetensors").settings == {"images": 1}
+
+
+def test_masks_that_are_sideways_or_all_empty_are_refused(run):
+    save_two_discs(2, masks=2)
+    Image.open("in/1.png").transpose(Image.Transpose.ROTATE_90).save("in/1.png")
+    assert "1.png is turned sideways" in one_line(run("fit", "in", "--masks", "in", "-o", "p.safetensors"), 1)
+    for index in range(2):
+        Image.new("L", (160, 120)).save(f"in/{index}.png")
+    assert "each is empty" in one_line(run("fit", "in", "--masks", "in", "-o", "p.safetensors"), 1)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no limit on a file's size")
+def test_a_full_disk_is_one_line():
+    save_two_discs(2, masks=2)
+    script = (
+        "import resource, torchsal.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (10**6,) * 2); torchsal.cli.main()"
+    )
+    result = python(
+        "-c",
+        script,
+        "fit",
+        "in",
+        "--masks",
+        "in",
+        "-o",
+        "p.safetensors",
+        "--cache",
+        "kept",
+        "--weights",
+        fetch(DINOV2.hub),
+    )
+    assert "cannot write kept/" in one_line(result, 1)
+
+
+def test_fits_take_turns_at_a_cache_which_keeps_only_the_last_ones_files():
+    def fit(key, source):
+        with open_cache("kept", key, Reporter(quiet=True)) as cache:
+            events.append("start")
+            cache.path("photos").touch()
+            cache.path("labels", source).touch()
+            time.sleep(0.05)
+            events.append("end")
+
+    events = []
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(fit, "aab", "xyz"))
+    assert events == ["start", "end"] * 3 and len(list(Path("kept").glob("*-rows"))) == 2
+
+
+def test_features_are_not_reused_after_a_change_to_the_cues(load, monkeypatch):
+    network, paths = load("dinov2").network, [str(SAMPLES / "cat.jpg")]
+    before = views.cache_key(paths, network)
+    monkeypatch.setattr("torchsal.methods.dinov2.patches.TEMPERATURE", 0.2)
+    assert views.cache_key(paths, network) != before

@@ -18,7 +18,7 @@ from torchvision.datasets import CocoDetection, ImageFolder
 
 import torchsal
 from tests.helpers import BLUE, MR, RED, as_pil, files_in, iou, scene
-from torchsal.labelling.records import outlines
+from torchsal.labelling.outlines import outlines
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 

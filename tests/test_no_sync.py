@@ -55,8 +55,8 @@ def test_forward(model):
             maps, confidence = model.predict(images)
             assert maps.shape == (2, 1, 30, 40) and confidence.is_cuda
             assert model(large, **{name: extras[name] for name in model.takes}).is_cuda
-    # Floats and superpixels out of range stop the device.
-    assert sum("_assert_async" in str(op) for op in mode.ops) == 1 + ("labels" in model.takes)
+    # A failed assert on the device would end its whole context.
+    assert not any("_assert" in str(op) for op in mode.ops)
 
 
 @pytest.mark.parametrize(("method", "most"), [("dinov2", 350), ("paper", 450)])

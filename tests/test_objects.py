@@ -110,6 +110,8 @@ def test_a_box_finds_a_small_object_in_a_large_photo(load):
         ({"clicks": [(160, 4)]}, "outside the 160 x 120"),
         ({"clicks": [(float("nan"), 4)]}, "expected clicks"),
         ({"box": (200, 0, 300, 50)}, "outside the 160 x 120"),
+        ({"box": (0.1, 0.2, 0.9, 1)}, "not fractions"),
+        ({"clicks": [(0.3, 0.5), (0.9, 0.1, 0)]}, "not fractions"),
         ({"box": (0, 0, 9)}, "not 3 numbers"),
         ({"box": (0, 0, 9, 9), "clicks": [(50, 50)]}, "outside the box"),
     ],
@@ -131,7 +133,7 @@ def test_a_changed_hint_redoes_only_its_photo(detect, two_photos):
     for text, wanted in (
         ('{"photo": "x/b.png", "box": [15, 33, 69, 87]}', LEFT),
         ('\ufeff\r\n{"photo": "in\\\\x\\\\b.png", "box": [91, 33, 145, 87], "clicks": [[118, 60]]}\r\n', RIGHT),
-        ("", LEFT | RIGHT),
+        ('{"photo": "x/b.png"}', LEFT | RIGHT),
     ):
         Path("hints.jsonl").write_bytes(text.encode())
         assert detect("--hints", "hints.jsonl").stdout.startswith("1 done, 1 up to date, 0 failed")

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from tests.helpers import MR, files_in, make_photos, one_line, read_png, save_scene
-from torchsal.batch import destination, tasks
+from torchsal.batch import tasks
+from torchsal.io import stamps
 from torchsal.io.stamps import read_stamp
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -95,14 +96,21 @@ def test_an_output_moves_aside_for_a_jpeg_of_its_stem(detect):
     assert (read_png("out/a.png").shape, read_png("out/a.bmp.png").shape) == ((60, 80), (40, 40))
 
 
-def test_a_change_of_code_makes_maps_stale(detect, monkeypatch, request):
-    package = shutil.copytree(Path(destination.torchsal.__file__).parent, "package")
-    monkeypatch.setattr(destination.torchsal, "__file__", f"{package}/__init__.py")
-    request.addfinalizer(destination.code_digest.cache_clear)
+def test_a_change_of_code_makes_maps_stale_and_one_of_comments_does_not(detect, monkeypatch, request):
+    package = Path(shutil.copytree(stamps.PACKAGE, "package"))
+    monkeypatch.setattr(stamps, "PACKAGE", package)
+    request.addfinalizer(stamps.code_digest.cache_clear)
     make_photos(1)
-    for edited, expected in ("cli/detect.py", "1 done"), ("cli/detect.py", "0 done"), ("methods/manifold.py", "1 done"):
-        Path(package, edited).write_text(Path(package, edited).read_text() + "EDITED = 1\n")
-        destination.code_digest.cache_clear()
+    detect()
+    for name, old, new, expected in (
+        ("cli/detect.py", "0.05", "0.06", "0 done"),
+        ("methods/manifold.py", '"""The two', '# A comment.\n\n"""Both', "0 done"),
+        ("methods/manifold.py", "SLIC_BLUR = 1.0", "SLIC_BLUR = 1.5", "1 done"),
+    ):
+        code = (package / name).read_text()
+        assert old in code
+        (package / name).write_text(code.replace(old, new))
+        stamps.code_digest.cache_clear()
         assert detect().stdout.startswith(expected)
 
 

@@ -57,3 +57,15 @@ def test_a_checkpoint_of_the_former_default_loads_and_says_so(load):
     with pytest.warns(UserWarning, match=r'torchsal.load\("dino"\)'):
         parent.load_state_dict(checkpoint("dino-fast"), strict=True)
     assert parent["head"].bias == 1
+
+
+def test_the_changelogs_step_loads_an_optimiser_of_0_1_0(load):
+    head, frozen = nn.Linear(1, 1), [torch.zeros(1)] * 3
+    old = torch.optim.AdamW([head.weight, *frozen, head.bias])
+    head(torch.full((1,), 2.0)).backward()
+    old.step()
+    saved, optimiser = old.state_dict(), torch.optim.AdamW(nn.Sequential(head, load("dino-fast")).parameters())
+    for group in saved["param_groups"]:
+        group["params"] = [i for i in group["params"] if i in saved["state"]]
+    optimiser.load_state_dict(saved)
+    assert optimiser.state[head.bias]["exp_avg"] == old.state[head.bias]["exp_avg"] != old.state[head.weight]["exp_avg"]

@@ -202,3 +202,52 @@ def test_a_rerun_skips_finished_shards_and_spares_other_ones(detect, run):
     assert "another file" in run("detect", "a.tar", "-o", "out", *MR).stderr
     assert "is an input" in run("detect", "a.tar", "-o", ".", "--overwrite", *MR).stderr
     assert "no images" in one_line(run("detect", "out", "-o", "again", *MR), 1)
+
+
+def test_a_members_failure_is_reported_until_it_is_mended(run):
+    write_shard("s.tar", {"a.jpg": jpeg(0), "b.jpg": b"words"})
+    for _ in range(2):
+        result = run("detect", "s.tar", "-o", "out", *MR)
+        assert result.returncode == 1 and "b.jpg in s.tar" in result.stderr and list(offsets("out/s.tar")) == ["a.png"]
+
+
+def test_a_shard_keeps_its_other_kinds_of_output_while_they_hold(run, monkeypatch):
+    write_shard("s.tar", {"a.jpg": jpeg(0), "b.jpg": jpeg(1)})
+    for kind in "map", "objects":
+        run("detect", "s.tar", "-o", "out", *MR, "--save", kind)
+    with monkeypatch.context() as idle:
+        idle.setattr("torchsal.batch.tasks.render", lambda *_, **__: pytest.fail("an output was made again"))
+        assert run("detect", "s.tar", "-o", "out", *MR).returncode == 0
+    assert list(offsets("out/s.tar")) == ["a.png", "a.objects.json", "b.png", "b.objects.json"]
+    write_shard("s.tar", {"a.jpg": jpeg(0), "b.jpg": jpeg(2)})
+    run("detect", "s.tar", "-o", "out", *MR)
+    assert list(offsets("out/s.tar")) == ["a.png", "a.objects.json", "b.png"]
+
+
+@pytest.mark.parametrize(
+    "names", ["a.jpg a.jpg b.jpg", "a.jpg b.jpg a.jpg", "a.jpg b.jpg ./a.png", "a.jpg a.mask.png b.jpg"]
+)
+def test_webdataset_pairs_no_output_with_another_members(run, names):
+    for seed, name in enumerate(names.split()):
+        write_shard("s.tar", {name: jpeg(2 * seed)}, "a")
+    assert run("detect", "s.tar", "-o", "out", *MR, "--save", "map,mask").returncode == ("mask" not in names)
+    samples = list(webdataset.WebDataset("out/s.tar", shardshuffle=False).decode("l"))
+    assert [sample["__key__"] for sample in samples] == ["a", "b"]
+    assert all(iou(torch.from_numpy(samples[0][kind]), SCENES[0][1][0]) > 0.85 for kind in ("png", "mask.png"))
+
+
+def test_a_wrong_checksum_gives_no_output(run):
+    write_shard("s.tgz", {"a.jpg": jpeg(0)}, "w:gz")
+    content = Path("s.tgz").read_bytes()
+    Path("s.tgz").write_bytes(content[:-8] + bytes(4) + content[-4:])
+    assert "CRC" in run("detect", "s.tgz", "-o", "out", *MR).stderr and not files_in(Path("out"))
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_hard_links_in_a_shard_are_photos(mode):
+    make_photos(2)
+    Path("in/002.jpg").hardlink_to("in/000.jpg")
+    with tarfile.open(name := "s.tar" + ".gz" * (mode != "w"), mode) as shard:
+        shard.add("in")
+    first, second, linked = (saliency for _, saliency in torchsal.detect_all(name, "mr"))
+    assert difference(first, linked) < 1e-3 < difference(second, linked)

@@ -15,13 +15,14 @@ from torchsal.methods.base import Stages
 from torchsal.ops.pca import pca_lowrank
 from torchsal.ops.ranking import rescale
 from torchsal.ops.resample import resize
-from torchsal.runtime.devices import Device, choose_device
+from torchsal.runtime.devices import Device, choose_device, ignoring_default_device
 
 _COLUMNS = 6
 _LONGEST_SIDE = 1024
 _BORDERS = "top", "bottom", "left", "right"
 
 
+@ignoring_default_device
 def explain(image: ImageLike, method: str | None = None, device: Device = None, **options: Unpack[Options]) -> Figure:
     """Draw how an image's map came about, from the tensors of the forward pass that made it.
 

@@ -1,20 +1,18 @@
 """The output folder: what in it is up to date, what may be replaced, and what has moved."""
 
 import functools
-import hashlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import torchsal
 from torchsal.batch.naming import SHARD_ENDING, Job
 from torchsal.batch.rendering import KINDS, Style
 from torchsal.errors import FileError
 from torchsal.io.decoding import reading
-from torchsal.io.finding import exists
+from torchsal.io.finding import exists, identity
 from torchsal.io.shards import is_shard
-from torchsal.io.stamps import Stamp, content_of, digest, is_whole, place_of, read_stamp, restamp, state_of
+from torchsal.io.stamps import Stamp, code_digest, content_of, digest, is_whole, place_of, read_stamp, restamp, state_of
 from torchsal.io.writing import Guard, only_over
 
 # The parts of the package that decide what an output holds.
@@ -43,13 +41,13 @@ class Destination:
 
     def protect(self, paths: Iterable[str]) -> None:
         """Never replace these files, under any name."""
-        self.inputs = {_identity(path) for path in paths} - {None}
+        self.inputs = {identity(path) for path in paths} - {None}
 
     def follow(self, model_recipe: dict[str, Any]) -> None:
         """Name what makes each kind of output from now on."""
         for kind in self.endings:
             options = [getattr(self.style, option) for option in KINDS[kind].options]
-            self.recipes[kind] = digest(code_digest(), model_recipe, options, self.style.format)
+            self.recipes[kind] = digest(code_digest(*_DECIDING), model_recipe, options, self.style.format)
         self.recipes["shard"] = digest({kind: self.recipes[kind] for kind in self.endings})
 
     def outputs(self, job: Job, stem: str | None = None) -> dict[str, Path]:
@@ -57,12 +55,22 @@ class Destination:
         endings = {"shard": SHARD_ENDING} if is_shard(job.source.name) else self.endings
         return {kind: self.folder / (self.file_name or (stem or job.stem) + end) for kind, end in endings.items()}
 
-    def stamp(self, job: Job, kind: str, said: object, content: str, state: str) -> Stamp:
-        """Give the stamp of an output, made with some hints from its source in some state."""
-        recipe = digest(self.recipes[kind], said, job.source.name if kind == "objects" else None)
-        return Stamp(kind, recipe, content, place_of(job.source.path), state, place_of(job.source.via))
+    def recipe(self, kind: str, name: str, hints: object) -> str:
+        """Name all that makes one output of a photo, but for the photo's content."""
+        return digest(self.recipes[kind], hints, name if kind == "objects" else None)
 
-    def stale(self, job: Job, said: object) -> list[str]:
+    def stamp(self, job: Job, kind: str, hints: object, content: str, state: str) -> Stamp:
+        """Give the stamp of an output, made with some hints from its source in some state."""
+        return Stamp(
+            kind,
+            self.recipe(kind, job.source.name, hints),
+            content,
+            place_of(job.source.path),
+            state,
+            place_of(job.source.via),
+        )
+
+    def stale(self, job: Job, hints: object) -> list[str]:
         """List a job's outputs that are missing or out of date. It raises if one of them must stay."""
         path, wanted = job.source.path, []
         content = functools.cache(lambda: content_of(path))
@@ -74,7 +82,7 @@ class Destination:
                 found, state = read_stamp(output), state_of(path)
                 known = found.content if found and found.state == state else content()
             self.guard(job, kind, known)(output)
-            expected = self.stamp(job, kind, said, known, state)
+            expected = self.stamp(job, kind, hints, known, state)
             if found is None or found[:3] != expected[:3] or not is_whole(output):
                 wanted.append(kind)
             elif found.place != expected.place:
@@ -86,7 +94,7 @@ class Destination:
         """Allow replacing only what was made from this photo: from its content, or from the file at its path."""
 
         def guard(output: Path) -> None:
-            if _identity(output) in self.inputs:
+            if identity(output) in self.inputs:
                 raise FileError(f"{output} is an input, so it stays: choose another output folder")
             only_over(kind, self.overwrite)(output)
             found = None if self.overwrite else read_stamp(output)
@@ -110,27 +118,9 @@ class Destination:
                     on_found(former, output, is_moved)
 
 
-@functools.cache
-def code_digest() -> str:
-    """Name the code that makes outputs, which can change while the version does not."""
-    root, code = Path(torchsal.__file__).parent, hashlib.sha256()
-    for part in _DECIDING:
-        for path in [root / part] if part.endswith(".py") else sorted((root / part).rglob("*.py")):
-            code.update(path.read_bytes().replace(b"\r\n", b"\n"))
-    return code.hexdigest()
-
-
 def _is_of(stamp: Stamp, job: Job) -> bool:
     # A stamp of format 1 has no place.
     with reading(job.source.path):
         return stamp.place == place_of(job.source.path) or (
             stamp.place == "0" and stamp.content == content_of(job.source.path)
         )
-
-
-def _identity(path: str | Path) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino

@@ -1,5 +1,6 @@
 """The photos of a shard, with the names of their outputs."""
 
+import hashlib
 import itertools
 import posixpath
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ class Member(NamedTuple):
     stem: str
     image: Encoded | None
     error: FileError | None
+    content: str = ""
+    """Its SHA-256."""
 
 
 def photos_in(path: str) -> Iterator[Member]:
@@ -35,15 +38,28 @@ def photos_in(path: str) -> Iterator[Member]:
 
 
 def _named(path: str) -> Iterator[Member]:
-    """As in a folder, a sample's JPEG gets the stem, and another image with that stem keeps its whole name."""
+    """As in a folder, a sample's JPEG gets the stem, and its other images with that stem keep their whole names."""
     taken: set[str] = set()
     for _, sample in itertools.groupby(read_members(path, has_image_suffix), lambda member: key_of(member[0])):
+        own: set[str] = set()
         for name, content in sorted(sample, key=lambda member: not is_jpeg_name(member[0])):
-            stem = next((stem for stem in (posixpath.splitext(name)[0], name) if stem not in taken), None)
-            taken.add(stem or name)
+            whole = posixpath.normpath(name)
+            short = posixpath.splitext(whole)[0]
             if isinstance(content, FileError):
                 yield Member(name, name, None, content)
-            elif stem is None:
-                yield Member(name, name, None, FileError(f"{path} holds {name} more than once"))
+            elif whole in taken or (short in taken and short not in own):
+                yield Member(
+                    name,
+                    name,
+                    None,
+                    FileError(f"{path} holds more than one {short}: their outputs could not be told apart"),
+                )
             else:
-                yield Member(name, stem, Encoded(f"{name} in {path}", content), None)
+                # The map of `a.mask.png` must not pass for the mask of `a.jpg`.
+                keeps_suffix = short in own or short.endswith((".mask", ".overlay", ".cutout"))
+                stem = name if keeps_suffix else posixpath.splitext(name)[0]
+                taken |= {whole, short}
+                own.add(short)
+                yield Member(
+                    name, stem, Encoded(f"{name} in {path}", content), None, hashlib.sha256(content).hexdigest()
+                )

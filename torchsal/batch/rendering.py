@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from PIL import Image
@@ -51,6 +51,7 @@ def draw_overlay(result: Result, style: Style) -> Image.Image:
     assert result.photo is not None
     picture = Image.fromarray(result.photo.pixels.permute(1, 2, 0).numpy())
     picture.paste(_OVERLAY_COLOUR, mask=draw_map(result, style).point(lambda level: level // 2))
+    picture.info["dpi"] = result.photo.dpi
     return picture
 
 
@@ -87,12 +88,16 @@ KINDS = {
     "cutout": Kind(".cutout.{format}", draw_cutout, ("threshold", "background", "margin"), needs_photo=True),
     "objects": Kind(".objects.json", list_objects, ("threshold",)),
 }
+ENDINGS = list(dict.fromkeys(kind.ending.format(format=form) for kind in KINDS.values() for form in get_args(Format)))
+"""Of every kind of output, in every format."""
 
 
-def render(result: Result, style: Style, stamp: Stamp, name: str, hints: Hints | None) -> bytes:
+def render(result: Result, style: Style, stamp: Stamp, name: str, hints: Hints | None, one_off: bool) -> bytes:
     """Give the content of the output that a stamp names. Only a record says which photo and hints it is of."""
     output = KINDS[stamp.kind].render(result, style)
     if isinstance(output, Image.Image):
         return encode(output, style.format, stamp)
-    said = {} if hints is None else {"hints": hints.as_json()}
-    return (json.dumps({KEY: str(stamp), "photo": name} | said | output) + "\n").encode()
+    origin: dict[str, Any] = {KEY: str(stamp), "photo": name}
+    if hints is not None:
+        origin |= {"hints": hints.as_json()} | ({"one_off": True} if one_off else {})
+    return (json.dumps(origin | output) + "\n").encode()

@@ -1,28 +1,30 @@
 """Write the outputs of many photos, so that a rerun finishes the rest and nothing of the user's is lost."""
 
+import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from torchsal.batch import upkeep
+from torchsal.batch.corrections import FILE_NAME, Corrections
 from torchsal.batch.destination import Destination
-from torchsal.batch.hint_files import read_hints
+from torchsal.batch.hint_files import HintsByName, hints_for
 from torchsal.batch.inputs import Finder, Inputs
-from torchsal.batch.members import photos_in
 from torchsal.batch.naming import Job, name_outputs
 from torchsal.batch.roots import remember_roots
-from torchsal.batch.tasks import Saving, SavingFile, SavingMember
+from torchsal.batch.shard_outputs import write_shard
+from torchsal.batch.tasks import Saving, SavingFile
 from torchsal.errors import FileError, TorchsalError, require
 from torchsal.inference.hints import Hints
 from torchsal.inference.stream import Task, stream
-from torchsal.io.decoding import reading
-from torchsal.io.shards import is_shard, new_shard, shard_stem
-from torchsal.io.stamps import content_of, state_of
-from torchsal.io.writing import check_writable, clear_partials, is_disk_full
+from torchsal.io.shards import is_shard, shard_stem
+from torchsal.io.writing import NOTES, check_writable, clear_partials, is_disk_full
 from torchsal.methods.base import Detector
 from torchsal.runtime.progress import Reporter
 from torchsal.runtime.threads import Workers
@@ -53,7 +55,7 @@ class Run:
         inputs: Image files, shards, folders, and text files with one path to a line.
         destination: Where the outputs go, and which.
         reporter: Shows progress and failures.
-        hints: A file of hints, or those for the only photo.
+        hints: A file of hints, which join the folder's corrections; or hints for the only photo, for this run alone.
     """
 
     def __init__(
@@ -67,27 +69,35 @@ class Run:
 
         finder = Finder(None if destination.file_name else destination.folder, defer)
         sources = finder.find(inputs)
-        if isinstance(hints, Hints):
-            is_one = len(sources) == 1 and not is_shard(sources[0].name)
-            require(is_one, "--click and --box are for one photo: give --hints a file for several")
-            self.hints = {sources[0].name: hints}
-        else:
-            self.hints = {} if hints is None else read_hints(hints, sources, defer)
+        self.one_off = hints if isinstance(hints, Hints) else None
+        is_one = len(sources) == 1 and not is_shard(sources[0].name)
+        require(is_one or not self.one_off, "--click and --box are for one photo: give --hints a file for several")
+        self.new_hints: HintsByName = hints_for(sources, hints, defer) if isinstance(hints, Path) else {}
+        if destination.file_name and self.new_hints:
+            # A single file has no folder of its own to keep corrections in.
+            self.one_off, self.new_hints = self.new_hints[sources[0].name], {}
         destination.protect(source.path for source in sources)
-        jobs = name_outputs(sources, list(destination.endings.values()), defer)
-        self.jobs, self.notices = own_share(jobs), list(self._notices(finder, jobs))
+        failed = {path for path, _ in self.unplanned}
+        named = name_outputs(sources, list(destination.endings.values()), defer)
+        self.all_jobs = [job for job in named if job.source.path not in failed]
+        self.jobs, self.notices = own_share(self.all_jobs), list(self._notices(finder, named))
         check_writable(destination.folder)
 
     def finish(
         self, model: Detector, device: torch.device, batch_size: int | None = None, workers: int | None = None
     ) -> Summary | None:
         """Do all that is not done yet. Under torchrun, only the first process gets a summary: that of all."""
+        self.destination.follow(model.recipe())
+        self.tidy()
+        is_corrected = any(map(self.hints_of, self.all_jobs))
+        require(
+            "hints" in model.takes or not is_corrected,
+            f"{model.name} takes no hints, so it would undo {FILE_NAME}: choose another method or folder",
+        )
         for path, error in own_share(self.unplanned):
             self.fail(path, error)
         for notice in own_share(self.notices):
             self.reporter.say(notice)
-        self.destination.follow(model.recipe())
-        self.tidy()
         with Workers(workers) as pool:
 
             def through(tasks: Iterable[Task], total: int | None) -> Iterator[Any]:
@@ -98,10 +108,7 @@ class Run:
             for task in through((self.file_task(job, kinds) for job, kinds in files), len(files)):
                 self.count(task)
             for job in (job for job, kinds in work if kinds == ["shard"]):
-                try:
-                    self.write_shard(job, through(self.member_tasks(job), None))
-                except FileError as error:
-                    self.fail(job.source.path, error)
+                self.write_shard(job, functools.partial(through, total=None))
 
         parts = gather(dataclasses.asdict(self.summary))
         return (
@@ -111,23 +118,40 @@ class Run:
         )
 
     def tidy(self) -> None:
-        """Clear what a killed run left, and look for outputs under the names that they had before."""
-        for folder in {os.path.dirname(job.stem) for job in self.jobs}:
-            clear_partials(self.destination.folder / folder)
+        """Store new corrections, let those and the outputs follow renamed photos, and clear what is left over."""
+        folder, subfolders = self.destination.folder, {os.path.dirname(job.stem) for job in self.all_jobs}
+        for subfolder in subfolders:
+            clear_partials(folder / subfolder)
+        if self.destination.file_name:
+            return
+        self.corrections = Corrections(folder, subfolders)
+        saves_objects = "objects" in self.destination.endings
+        has_objects = saves_objects or os.path.isdir(folder / NOTES)
+        if has_objects:
+            upkeep.adopt_recorded_hints(self.corrections, lambda *failure: self.unplanned.append(failure))
+        former_names = upkeep.follow_renamed_photos(self.corrections, self.all_jobs)
+        self.corrections.update(self.new_hints)
+        self.move_outputs()
+        if has_objects and (count := upkeep.clear_orphans(folder, self.all_jobs)):
+            self.reporter.say(f"removed the objects of {count} photos that are gone")
+        upkeep.forget_former_names(self.corrections, former_names)
+        if saves_objects:
+            remember_roots(folder, (job.source for job in self.jobs))
+
+    def move_outputs(self) -> None:
+        """Look for outputs under the names that they had before."""
         found: dict[bool, list[tuple[Path, Path]]] = {True: [], False: []}
         for job in self.jobs if any(self.destination.folder.iterdir()) else ():
             self.destination.gather(job, lambda former, output, is_moved: found[is_moved].append((former, output)))
         for is_moved, words in (True, "were moved to their new names"), (False, "by other runs stay under other names"):
             for former, output in found[is_moved][:1]:
                 self.reporter.say(f"{len(found[is_moved])} earlier outputs {words}: {former} is now {output}")
-        if "objects" in self.destination.endings and self.destination.file_name is None:
-            remember_roots(self.destination.folder, (job.source for job in self.jobs))
 
     def outstanding(self, pool: Workers) -> list[tuple[Job, list[str]]]:
         """List the jobs with outputs that are missing or stale, and which those are."""
 
         def check(jobs: list[Job]) -> list[list[str] | FileError]:
-            return [_caught(self.destination.stale, job, self.said(job)) for job in jobs]
+            return [_caught(self.destination.stale, job, self.hints_of(job)) for job in jobs]
 
         # Most checks are quicker than handing them to a thread one by one.
         step = max(min(len(self.jobs) // (4 * pool.count), 64), 1)
@@ -143,49 +167,36 @@ class Run:
                 self.summary.skipped += 1
         return work
 
-    def said(self, job: Job) -> Any:
+    def hints_of(self, job: Job) -> Any:
         """Give a photo's hints, or those of a shard's members by name."""
-        if not is_shard(job.source.name):
-            return self.hints.get(job.source.name)
-        prefix = f"{shard_stem(job.source.name)}/"
-        return {name.removeprefix(prefix): hints for name, hints in self.hints.items() if name.startswith(prefix)}
+        if self.one_off or self.destination.file_name:
+            return self.one_off
+        name = job.source.name
+        return self.corrections.below(shard_stem(name)) if is_shard(name) else self.corrections.of(name)
 
     def file_task(self, job: Job, kinds: list[str]) -> Task:
         """Describe the work on one file."""
-        path, destination = job.source.path, self.destination
         return SavingFile(
-            path, path, self.said(job), destination.needs_photo, destination=destination, job=job, kinds=kinds
-        )
-
-    def member_tasks(self, job: Job) -> Iterator[Task]:
-        """Describe the work on each photo of a shard."""
-        hints, shared = self.said(job), {"destination": self.destination, "job": job}
-        for name, stem, image, error in photos_in(job.source.path):
-            path, keep_photo = f"{job.source.path}/{name}", self.destination.needs_photo
-            yield SavingMember(path, image, hints.pop(name, None), keep_photo, error, member=name, stem=stem, **shared)  # type: ignore[arg-type]
-        for name in hints:
-            self.fail(name, FileError(f"the hints name {name}, which {job.source.path} does not hold"))
-
-    def write_shard(self, job: Job, tasks: Iterable[SavingMember]) -> None:
-        """Write one shard's outputs as one shard. Its photos count only once it is whole."""
-        path, output, before = (
             job.source.path,
-            self.destination.outputs(job)["shard"],
-            dataclasses.replace(self.summary),
+            job.source.path,
+            self.hints_of(job),
+            self.destination.needs_photo,
+            destination=self.destination,
+            kinds=kinds,
+            job=job,
+            one_off=self.one_off is not None,
         )
-        with reading(path):
-            state, content = state_of(path), content_of(path)
-        stamp, replaces = self.destination.stamp(job, "shard", self.said(job), content, state), output.exists()
+
+    def write_shard(self, job: Job, detect: Callable[[Iterable[Task]], Iterable[Any]]) -> None:
+        """Write one shard's outputs. Its photos count only once it is whole."""
+        before = dataclasses.replace(self.summary)
         try:
-            with new_shard(output, stamp, self.destination.guard(job, "shard", content)) as add:
+            with contextlib.closing(write_shard(job, self.destination, self.corrections, detect)) as tasks:
                 for task in tasks:
-                    task.replaces = replaces
                     self.count(task)
-                    for name, member in task.outputs.items() if task.error is None else ():
-                        add(name, member)
-        except FileError:
+        except FileError as error:
             self.summary = before
-            raise
+            self.fail(job.source.path, error)
 
     def count(self, task: Saving) -> None:
         """Count a finished photo."""
@@ -194,7 +205,7 @@ class Run:
         else:
             self.summary.done += 1
             self.summary.replaced += task.replaces
-            self.summary.empty += not task.outcome
+            self.summary.empty += task.is_empty
 
     def fail(self, path: str, error: TorchsalError) -> None:
         """Name a failure now, and keep it for the report. A full disk ends the run."""
@@ -207,6 +218,8 @@ class Run:
         if others := finder.passed_over:
             suffixes = ", ".join(suffix or "no suffix" for suffix, _ in others.most_common(4))
             yield f"passed over {others.total()} files that are not images ({suffixes})"
+        if finder.own_outputs:
+            yield f"passed over {finder.own_outputs} of torchsal's own outputs"
         if crowded := [job for job in jobs if job.keeps_suffix]:
             yield (
                 f"{len(crowded)} photos share a stem with another, so their outputs keep the whole name: "

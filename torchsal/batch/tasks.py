@@ -4,7 +4,6 @@ import hashlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from torchsal.batch.destination import Destination
 from torchsal.batch.naming import Job
@@ -18,23 +17,21 @@ from torchsal.io.writing import write_file
 
 @dataclass(kw_only=True)
 class Saving(Task):
-    """A photo, whose outputs a worker renders. Its outcome is whether anything was found."""
+    """A photo, some kinds of whose outputs a worker renders."""
 
     destination: Destination
-    job: Job
+    kinds: list[str]
     content: str = ""
     replaces: bool = False
-
-    def rendered(self, result: Result, stamp: Stamp, name: str) -> bytes:
-        """Give the content of one output."""
-        return render(result, self.destination.style, stamp, name, self.hints)
+    is_empty: bool = False
 
 
 @dataclass(kw_only=True)
 class SavingFile(Saving):
     """A photo in a file, whose outputs the worker also writes."""
 
-    kinds: list[str]
+    job: Job
+    one_off: bool
     state: str = ""
 
     def read(self) -> Encoded:
@@ -44,15 +41,14 @@ class SavingFile(Saving):
         self.content = hashlib.sha256(content).hexdigest()
         return Encoded(self.name, content)
 
-    def use(self, result: Result) -> bool:
+    def use(self, result: Result) -> None:
         """Write the outputs."""
-        outputs = self.destination.outputs(self.job)
+        outputs, self.is_empty = self.destination.outputs(self.job), result.confidence == 0
         for kind in self.kinds:
             stamp = self.destination.stamp(self.job, kind, self.hints, self.content, self.state)
             self.replaces |= os.path.lexists(outputs[kind])
-            guard = self.destination.guard(self.job, kind, self.content)
-            write_file(outputs[kind], self.rendered(result, stamp, self.job.source.name), guard)
-        return result.confidence > 0
+            content = render(result, self.destination.style, stamp, self.job.source.name, self.hints, self.one_off)
+            write_file(outputs[kind], content, self.destination.guard(self.job, kind, self.content))
 
 
 @dataclass(kw_only=True)
@@ -63,14 +59,13 @@ class SavingMember(Saving):
     stem: str
     outputs: dict[str, bytes] = field(default_factory=dict)
 
-    def read(self) -> Any:
-        """Note the member's digest."""
-        self.content = hashlib.sha256(self.image.content).hexdigest()
-        return self.image
+    def stamp(self, kind: str) -> Stamp:
+        """Give the stamp of one kind of output."""
+        return Stamp(kind, self.destination.recipe(kind, self.member, self.hints), self.content)
 
-    def use(self, result: Result) -> bool:
+    def use(self, result: Result) -> None:
         """Render the outputs."""
-        for kind, ending in self.destination.endings.items():
-            stamp = Stamp(kind, self.destination.recipes[kind], self.content)
-            self.outputs[self.stem + ending] = self.rendered(result, stamp, self.member)
-        return result.confidence > 0
+        self.is_empty = result.confidence == 0
+        for kind in self.kinds:
+            content = render(result, self.destination.style, self.stamp(kind), self.member, self.hints, one_off=False)
+            self.outputs[self.stem + self.destination.endings[kind]] = content

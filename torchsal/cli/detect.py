@@ -15,6 +15,7 @@ from torchsal.errors import printable, require
 from torchsal.runtime.progress import Reporter
 
 _FORMAT_OF = {".png": "png", ".webp": "webp", ".jpg": "jpg", ".jpeg": "jpg"}
+_OTHER_FILES = ".json", ".pdf", ".psd", ".svg", ".tar", ".zip"
 
 
 def detect(
@@ -25,7 +26,9 @@ def detect(
     save: Annotated[list[str] | None, Option(help="map (the default), mask, overlay, cutout or objects.")] = None,
     click: Annotated[list[str] | None, Option(help="X,Y on the object, or X,Y,0 off it. Repeatable.")] = None,
     box: Annotated[str | None, Option(help="LEFT,TOP,RIGHT,BOTTOM around the object.")] = None,
-    hints: Annotated[Path | None, Option(help="Clicks and boxes for many photos, as JSON Lines.")] = None,
+    hints: Annotated[
+        Path | None, Option(help="Clicks and boxes for many photos, as JSON Lines. They are kept.")
+    ] = None,
     threshold: Annotated[float, Option(help="Where the object's edge lies in the map, from 0 to 1.")] = 0.5,
     background: Annotated[str | None, Option(help="A colour to lay cutouts on: a name, #rrggbb or R,G,B.")] = None,
     crop: Annotated[bool, Option("--crop", help="Crop cutouts to the object.")] = False,
@@ -50,6 +53,7 @@ def detect(
       torchsal detect photos -o labels --save objects --hints hints.jsonl
       torchrun --nproc-per-node 4 -m torchsal detect shards -o maps
     """
+    from torchsal.batch.corrections import FILE_NAME
     from torchsal.batch.destination import Destination
     from torchsal.batch.inputs import is_list
     from torchsal.batch.rendering import KINDS, Style
@@ -57,10 +61,11 @@ def detect(
     from torchsal.inference.cutouts import as_colour
     from torchsal.inference.hints import Hints
     from torchsal.io.encoding import Format
+    from torchsal.io.finding import check_input, has_image_suffix
     from torchsal.io.shards import is_shard
     from torchsal.io.writing import check_output_file, only_over, write_file
     from torchsal.methods import resolve
-    from torchsal.runtime.devices import choose_device
+    from torchsal.runtime.devices import claim_device
 
     for_cutouts = background is not None or crop
     kinds = list(dict.fromkeys(split(save) or ["cutout" if for_cutouts else "map"]))
@@ -73,7 +78,14 @@ def detect(
 
     folder, file_name = Path(output), None
     is_photo = len(inputs) == 1 and os.path.isfile(inputs[0]) and not (is_list(inputs[0]) or is_shard(inputs[0]))
-    if is_photo and (named := _FORMAT_OF.get(os.path.splitext(output)[1].lower())) and not folder.is_dir():
+    suffix = os.path.splitext(output)[1].lower()
+    if (has_image_suffix(output) or suffix in _OTHER_FILES) and not folder.is_dir():
+        advice = "or end a folder's name with /"
+        require(suffix in _FORMAT_OF, f"cannot write {suffix} files: give {', '.join(_FORMAT_OF)}, {advice}")
+        if len(inputs) == 1 and not os.path.isdir(inputs[0]):
+            check_input(inputs[0], "file")
+        require(is_photo, f"{output} holds one picture: give one photo, {advice}")
+        named = _FORMAT_OF[suffix]
         require(
             len(kinds) == 1 and kinds != ["objects"],
             f"{output} holds one picture: give a folder for {', '.join(kinds)}",
@@ -86,13 +98,13 @@ def detect(
 
     given: Any = {"weights": weights, "backbone": backbone, "prior": prior, "precision": precision, "compile": compile}
     method, _ = resolve(method, given)
-    chosen, reporter, reports = choose_device(device), Reporter(), only_over("report", overwrite)
+    chosen, reporter, reports = claim_device(device), Reporter(), only_over("report", overwrite)
     if report is not None:
         suffixes = ".jsonl", ".json", ".ndjson", ".log", ".txt", ""
-        check_output_file(report, suffixes, reports, [*inputs, *filter(None, [hints])])
+        check_output_file(report, suffixes, reports, [*inputs, folder / FILE_NAME, *filter(None, [hints])])
     run = Run(inputs, Destination(folder, kinds, style, overwrite, file_name), reporter, said or hints)
     model = torchsal.load(method, **given).to(chosen)
-    if run.hints:
+    if run.one_off or any(run.new_hints.values()):
         model.require_hints()
     reporter.say(f"{method} on {chosen} in {model.precision}, files: {len(run.jobs)}")
     if (summary := run.finish(model, chosen, batch_size, workers)) is None:

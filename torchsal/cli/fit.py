@@ -36,13 +36,16 @@ def fit(
     """
     from torchsal.io.truth import MaskKind
     from torchsal.io.writing import check_output_file, only_over
+    from torchsal.runtime.devices import claim_device
 
     options.check_choice("--mask-kind", mask_kind, get_args(MaskKind))
     check_output_file(output, (".safetensors",), only_over("prior", overwrite), filter(None, [weights]))
     failures = options.Failures()
     start: Any = {"method": method, "prior": prior, "from_scratch": from_scratch, "weights": weights}
     reading: Any = {"max_images": max_images, "mask_kind": mask_kind, "workers": workers, "cache": cache}
-    fitted = torchsal.fit(images, masks, device=device, on_error=failures, progress=True, **start, **reading)
+    fitted = torchsal.fit(
+        images, masks, device=claim_device(device), on_error=failures, progress=True, **start, **reading
+    )
     fitted.save(output, overwrite)
     print(printable(f"fitted to {fitted.settings['images']} photos: {output}"))
     if scores := fitted.settings.get("held_out"):

@@ -10,11 +10,12 @@ from torch import Tensor
 from torchsal.errors import FileError
 from torchsal.evaluation.tables import Row
 from torchsal.io.masks import read_map, read_mask
-from torchsal.io.pairing import by_stem, pair
+from torchsal.io.pairing import by_stem, is_sideways, pair
 from torchsal.io.stamps import read_stamp
 from torchsal.io.truth import MaskKind
 from torchsal.metrics import Accumulator, score, summarise
 from torchsal.ops.resample import resize
+from torchsal.runtime.devices import ignoring_default_device
 from torchsal.runtime.progress import Reporter
 from torchsal.runtime.threads import Workers
 
@@ -34,6 +35,7 @@ class Evaluation:
         return self.scores.compute() | {"images": self.scores.count, "resized": self.resized}
 
 
+@ignoring_default_device
 def evaluate(
     masks: Folder,
     *maps: Folder,
@@ -80,6 +82,8 @@ def evaluate(
 
 def _score(path: str, mask: Tensor, rescale: bool) -> tuple[dict[str, Tensor], bool]:
     saliency = torch.from_numpy(read_map(path))
+    if is_sideways(saliency.shape, mask.shape):
+        raise FileError(f"{path} is turned sideways against its mask: make both as the photo is displayed")
     # Another tool's 0 and 1 are a binary map. In torchsal's own they are next to nothing.
     if saliency.max() == 1:
         saliency = saliency / 255 if read_stamp(path) else saliency * 255

@@ -1,34 +1,31 @@
 """Fit a prior, for either family of methods."""
 
-import contextlib
 import os
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 from torchsal.batch.inputs import Inputs
 from torchsal.errors import OnError, raise_error, require
 from torchsal.features.dino import DinoV2Tokens
+from torchsal.fitting.cache import open_cache
 from torchsal.fitting.dino.rounds import MOST_PHOTOS, fit_dino
 from torchsal.fitting.dinov2.pictures import SIDE
 from torchsal.fitting.dinov2.rounds import Fit
-from torchsal.fitting.dinov2.views import SMALL_SIDE, SUFFIX, Store
+from torchsal.fitting.dinov2.views import SMALL_SIDE, Store, cache_key
 from torchsal.fitting.photos import choose_photos
-from torchsal.io.stamps import digest
 from torchsal.io.truth import MaskKind
-from torchsal.io.writing import check_writable, clear_partials
 from torchsal.methods import resolve
 from torchsal.methods.dinov2.head import LAYOUT, Head
 from torchsal.methods.learned import LearnedSettings
 from torchsal.methods.prior import Prior, PriorLike, find_prior
-from torchsal.runtime.devices import Device, choose_device
+from torchsal.runtime.devices import Device, choose_device, ignoring_default_device, working_on
 from torchsal.runtime.progress import Reporter
 from torchsal.runtime.threads import Workers
 
 PathLike = str | os.PathLike[str]
 
 
+@ignoring_default_device
 def fit(
     images: Inputs,
     masks: PathLike | None = None,
@@ -80,6 +77,7 @@ def fit(
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
+        working_on(device),
         Workers(workers) as pool,
     ):
         if is_dino:
@@ -92,25 +90,8 @@ def fit(
             head = Head()
         if start is not None:
             start.fill(head, network, LAYOUT)
-        with _cache_folder(
-            cache, digest([*map(os.path.abspath, photos.paths)], masks, start and start.digest)
-        ) as folder:
-            store = Store(folder, photos.paths, network, pool, reporter)
+        with open_cache(cache, cache_key(photos.paths, network), reporter) as files:
+            store = Store(files, photos.paths, network, pool, reporter)
             record = Fit(photos, store, head.to(device), start, {"prior": start, "weights": weights}).run(on_error)
     tensors = {name: tensor.cpu() for name, tensor in head.state_dict().items()}
     return Prior("dinov2", network.architecture.hub.repository, network.digest, LAYOUT, tensors, record)
-
-
-@contextlib.contextmanager
-def _cache_folder(given: PathLike | None, key: str) -> Iterator[Path]:
-    """Give the user's folder, or one that the same fit finds again and that is cleared once it succeeds."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = home / "torchsal" / f"fit-{key}" if given is None else Path(given)
-    check_writable(folder)
-    clear_partials(folder)
-    yield folder
-    if given is None:
-        for path in folder.glob(f"*{SUFFIX}"):
-            path.unlink()
-        with contextlib.suppress(OSError):
-            folder.rmdir()

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchsal.batch.inputs import Finder, Inputs
 from torchsal.errors import FileError, OnError, require
+from torchsal.io.decoding import displayed_size
 from torchsal.io.finding import is_jpeg_name
 from torchsal.io.masks import read_mask
-from torchsal.io.pairing import by_stem
+from torchsal.io.pairing import by_stem, is_sideways
 from torchsal.io.shards import is_shard
 from torchsal.io.truth import MaskKind
 from torchsal.ops.resample import resize
@@ -53,7 +54,22 @@ def choose_photos(
             raise FileError(f"{masks} has no mask for {len(photos)} of {len(photos)} photos, such as {photos[0].path}")
     paths = _sample(list(found), most)
     paths = sorted(paths + _sample([p.path for p in photos if p.path not in found], most and most - len(paths)))
+    found = {path: found[path] for path in paths if path in found}
+    _check_masks(found, mask_kind)
     return Photos(paths, {index: found[path] for index, path in enumerate(paths) if path in found}, mask_kind)
+
+
+def _check_masks(masks: dict[str, str], mask_kind: MaskKind) -> None:
+    """Refuse masks, given by their photos, that could only teach something wrong."""
+    for photo, mask in masks.items():
+        try:
+            size = displayed_size(photo)
+        except FileError:  # the fit names the cause, and goes on without this photo
+            continue
+        if is_sideways(displayed_size(mask), size):
+            raise FileError(f"{mask} is turned sideways: a mask must match its photo as displayed, after EXIF's turn")
+    if masks and not any(0 < read_mask(mask, mask_kind).mean() < 1 for mask in masks.values()):
+        raise FileError(f"none of the {len(masks)} masks parts an object from its background: each is empty or full")
 
 
 def _sample(paths: list[str], most: int | None) -> list[str]:

@@ -49,7 +49,7 @@ def cut_out(result: Result, threshold: float, background: RGB | None, margin: fl
     # A background is in sRGB, so the object must be too.
     as_stored = background is None or photo.profile is None
     pixels = photo.own if as_stored and photo.own is not None else photo.pixels
-    rgba = matte(pixels.cpu(), result.saliency.cpu(), threshold, photo.alpha)
+    rgba = matte(pixels.cpu(), result.saliency.cpu(), threshold, photo.alpha, result.clicks)
     if margin is not None and (box := box_of(rgba[..., 3] > _FAINTEST)):
         left, top, right, bottom = with_margin(box, margin, *rgba.shape[:2])
         rgba = np.ascontiguousarray(rgba[top:bottom, left:right])
@@ -57,7 +57,9 @@ def cut_out(result: Result, threshold: float, background: RGB | None, margin: fl
     if background is not None:
         ground = Image.new("RGB", picture.size, background)
         ground.paste(picture, mask=picture)
-        return ground
-    if photo.profile:
+        picture = ground
+    elif photo.profile:
         picture.info["icc_profile"] = photo.profile
+    if photo.dpi:
+        picture.info["dpi"] = photo.dpi
     return picture

@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from torchsal.errors import UsageError, require
-from torchsal.ops.hints import BOX_MARGIN, make_hints
+from torchsal.ops.hints import BOX_MARGIN, draw_hints, require_pixels
 
 Box = tuple[int, int, int, int]
 """Left, top, right and bottom. As in a slice, the last two are not included."""
+Points = tuple[tuple[float, float], ...]
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,27 @@ class Hints:
         for point in points:
             require(len(point) == 2 or point[2:] in ([0], [1]), "a click is x, y, and then 0 if it is off the object")
         checked = tuple((x, y, on != [0]) for x, y, *on in points)
+        require(
+            sides is None or len(sides) == 4, f"a box is left, top, right and bottom, not {len(sides or ())} numbers"
+        )
+        require_pixels(points, sides)
         if sides is None:
             return cls(checked) if checked else None
-        require(len(sides) == 4, f"a box is left, top, right and bottom, not {len(sides)} numbers")
         left, top, right, bottom = rounded = tuple(map(round, sides))
         require(left < right and top < bottom, f"the box {rounded} holds no pixel: give left, top, right and bottom")
         for x, y, on in checked:
             require(not on or (left <= x < right and top <= y < bottom), f"the click ({x:g}, {y:g}) is outside the box")
         return cls(checked, (left, top, right, bottom))
+
+    def merged(self, other: Hints) -> Hints | None:
+        """Add more hints for the same photo."""
+        require(not self.box or not other.box or self.box == other.box, "this photo has another box on an earlier line")
+        return Hints.of(dict.fromkeys(self.clicks + other.clicks), self.box or other.box)
+
+    @property
+    def positive_clicks(self) -> Points:
+        """The x and y of each click on the object."""
+        return tuple((x, y) for x, y, on in self.clicks if on)
 
     def within(self, height: int, width: int) -> Box:
         """Give the part of a photo that the object may lie in, and refuse hints that miss the photo."""
@@ -64,11 +78,11 @@ class Hints:
         points = [(place(int(x) + 0.5, int(y) + 0.5), on) for x, y, on in self.clicks]
         points = [(point, on) for point, on in points if min(point) >= 0 and max(point) < side]
         box = None if self.box is None else (*place(*self.box[:2]), *place(*self.box[2:]))
-        return make_hints((side, side), [p for p, on in points if on], [p for p, on in points if not on], box)
+        return draw_hints((side, side), [p for p, on in points if on], [p for p, on in points if not on], box)
 
     def as_json(self) -> dict[str, Any]:
         """Give the fields of a line in a hints file."""
-        return {"clicks": [[x, y] if on else [x, y, 0] for x, y, on in self.clicks], "box": self.box}
+        return {"clicks": [[x, y] if on else [x, y, 0] for x, y, on in self.clicks], "box": self.box and list(self.box)}
 
 
 def with_margin(box: Box, share: float, height: int, width: int) -> Box:

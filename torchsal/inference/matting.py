@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from torchsal.inference.hints import Points
 from torchsal.inference.objects import box_of, separate
 from torchsal.io.depth import Pixels
 from torchsal.ops.precision import full_precision
@@ -32,7 +33,9 @@ _POINTS_AT_ONCE = 2**17
 
 
 @full_precision
-def matte(pixels: Tensor, saliency: Tensor, threshold: float, limit: Tensor | None = None) -> Pixels:
+def matte(
+    pixels: Tensor, saliency: Tensor, threshold: float, limit: Tensor | None = None, clicks: Points = ()
+) -> Pixels:
     """Cut an object out. Away from its edge, each pixel is either the photo's own and opaque, or all zeros.
 
     Args:
@@ -40,6 +43,7 @@ def matte(pixels: Tensor, saliency: Tensor, threshold: float, limit: Tensor | No
         saliency: (H, W) in [0, 1].
         threshold: Where the object's edge lies in the map.
         limit: (H, W) uint8, the photo's own alpha.
+        clicks: What they are on is kept, however small.
 
     Returns:
         (H, W, 4) RGBA.
@@ -50,7 +54,7 @@ def matte(pixels: Tensor, saliency: Tensor, threshold: float, limit: Tensor | No
     rgba = np.zeros((height, width, 4), np.uint8)
     small = resize(saliency[None, None], grid)
     solid = torch.zeros_like(small)
-    for place, region in separate((small[0, 0] > threshold).numpy()):
+    for place, region in separate((small[0, 0] > threshold).numpy(), tuple((x * scale, y * scale) for x, y in clicks)):
         solid[0, 0][place] += torch.from_numpy(region)
     near, within = _spread(solid, BAND), 1 - _spread(1 - solid, BAND)
     # Outside is 0, the edge's band 1, and inside 2.

@@ -1,5 +1,6 @@
 """Split a map into its separate objects."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,11 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchsal.inference.hints import Box
+from torchsal.inference.hints import Box, Points
 from torchsal.inference.photos import Result
 
 SPECK = 0.04
 """A region is a speck if it has less than this share of the largest one's area."""
+_CLICK_REACH = 0.02
+"""A click that misses its object by this share of the photo's longer side still counts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +35,7 @@ class Object:
     def mask(self) -> Tensor:
         """(H, W) bool. It is drawn when asked for, so that many objects of a large photo take little memory."""
         left, top, right, bottom = self.box
-        mask = torch.zeros(self.frame, dtype=torch.bool)
+        mask = torch.zeros(self.frame, dtype=torch.bool, device="cpu")
         mask[top:bottom, left:right] = torch.from_numpy(self.within_box)
         return mask
 
@@ -64,7 +67,7 @@ class Objects(NamedTuple):
 def objects_in(result: Result, threshold: float = 0.5) -> Objects:
     """List the regions of a map that are over a threshold, best first."""
     saliency = result.saliency.numpy(force=True)
-    regions = separate(saliency > threshold)
+    regions = separate(saliency > threshold, result.clicks)
     largest, objects = max((int(mask.sum()) for _, mask in regions), default=0), []
     for (rows, columns), mask in regions:
         area = int(mask.sum())
@@ -74,8 +77,8 @@ def objects_in(result: Result, threshold: float = 0.5) -> Objects:
     return Objects(result.confidence if objects else 0.0, sorted(objects, key=lambda found: -found.score))
 
 
-def separate(mask: NDArray[np.bool_]) -> list[tuple[tuple[slice, slice], NDArray[np.bool_]]]:
-    """Give the 8-connected regions of a mask, but no specks: each one's rows and columns, and its mask within them."""
+def separate(mask: NDArray[np.bool_], clicks: Points = ()) -> list[tuple[tuple[slice, slice], NDArray[np.bool_]]]:
+    """Give each 8-connected region's rows and columns, and its mask within them. Specks count only if clicked."""
     import scipy.ndimage  # slow to import, and maps do not need it
 
     if (box := box_of(mask)) is None:
@@ -84,12 +87,21 @@ def separate(mask: NDArray[np.bool_]) -> list[tuple[tuple[slice, slice], NDArray
     ids, _ = scipy.ndimage.label(mask[top:bottom, left:right], np.ones((3, 3)))
     places = scipy.ndimage.find_objects(ids)
     areas = [np.count_nonzero(ids[place] == number) for number, place in enumerate(places, start=1)]
-    least = SPECK * max(areas)
+    least, reach = SPECK * max(areas), math.ceil(_CLICK_REACH * max(mask.shape))
+    clicked = {_nearest_id(ids, int(x) - left, int(y) - top, reach) for x, y in clicks}
     return [
         ((slice(y.start + top, y.stop + top), slice(x.start + left, x.stop + left)), ids[y, x] == number)
         for number, ((y, x), area) in enumerate(zip(places, areas, strict=True), start=1)
-        if area >= least
+        if area >= least or number in clicked
     ]
+
+
+def _nearest_id(ids: NDArray[Any], x: int, y: int, reach: int) -> int:
+    """Give the id that is nearest to a pixel, or 0 if none is within reach."""
+    left, top = max(x - reach, 0), max(y - reach, 0)
+    near = ids[top : max(y + reach + 1, 0), left : max(x + reach + 1, 0)]
+    rows, columns = near.nonzero()
+    return int(near[rows, columns][np.hypot(rows + top - y, columns + left - x).argmin()]) if len(rows) else 0
 
 
 def box_of(mask: NDArray[Any]) -> Box | None:

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchsal.inference.hints import Box, Hints
+from torchsal.inference.hints import Box, Hints, Points
 from torchsal.io.images import ImageLike, Photo, read_photo
 from torchsal.methods.base import Detector, Prediction
-from torchsal.runtime.devices import send
+from torchsal.runtime.devices import send, working_on
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Prepared:
     guide: Tensor | None
     alpha: Tensor | None
     photo: Photo | None
+    clicks: Points
 
     @property
     def whole_bytes(self) -> int:
@@ -45,12 +46,14 @@ class Result:
     """An estimate of the map's IoU with the truth. It is 0 if nothing was found."""
     photo: Photo | None
     """Only if `prepare` was asked to keep it."""
+    clicks: Points = ()
+    """Those on an object, which is therefore no speck."""
 
 
 def prepare(model: Detector, image: ImageLike, hints: Hints | None = None, keep_photo: bool = False) -> Prepared:
     """Decode an image, once, and shrink it or the window around its box."""
     if isinstance(image, Tensor) and image.ndim == 3 and len(image) == 3 and image.dtype != torch.uint16:
-        photo = Photo(model.as_bytes(image[None])[0])
+        photo = Photo(model.as_bytes(image[None], wait=True)[0][0])
     else:
         photo = read_photo(image, own_colours=keep_photo)
     _, height, width = photo.pixels.shape
@@ -66,6 +69,7 @@ def prepare(model: Detector, image: ImageLike, hints: Hints | None = None, keep_
         model.guide(seen, (bottom - top, right - left)),
         photo.alpha,
         photo if keep_photo else None,
+        said.positive_clicks,
     )
 
 
@@ -86,7 +90,7 @@ def finish(model: Detector, prepared: Prepared, scores: Tensor, confidence: Tens
         saliency = F.pad(saliency[y0 - top : y1 - top, x0 - left : x1 - left], (x0, width - x1, y0, height - y1))
     if prepared.alpha is not None:
         saliency = saliency.mul_(prepared.alpha.to(saliency.device)).div_(255)
-    return Result(saliency, float(confidence), prepared.photo)
+    return Result(saliency, float(confidence), prepared.photo, prepared.clicks)
 
 
 def predict_one(
@@ -94,5 +98,6 @@ def predict_one(
 ) -> Result:
     """Take one image through all three steps."""
     prepared = prepare(model, image, hints, keep_photo)
-    scores, confidence = predict(model, device, [prepared])
+    with working_on(device):
+        scores, confidence = predict(model, device, [prepared])
     return finish(model, prepared, scores[0], confidence[0])

@@ -13,12 +13,13 @@ from torchsal.inference.objects import Objects, objects_in
 from torchsal.inference.photos import Result, predict_one
 from torchsal.io.images import ImageLike
 from torchsal.methods import Options
-from torchsal.runtime.devices import Device, choose_device
+from torchsal.runtime.devices import Device, choose_device, ignoring_default_device
 
 Clicks = Sequence[Sequence[float]] | None
 Sides = Sequence[float] | None
 
 
+@ignoring_default_device
 def detect(
     image: ImageLike,
     method: str | None = None,
@@ -49,6 +50,7 @@ def detect(
     return saliency.to(image.device if isinstance(image, Tensor) else "cpu")
 
 
+@ignoring_default_device
 def find_objects(
     image: ImageLike,
     method: str | None = None,
@@ -68,6 +70,7 @@ def find_objects(
     return objects_in(_result(image, method, device, Hints.of(clicks, box), options), threshold)
 
 
+@ignoring_default_device
 def cutout(
     image: ImageLike,
     method: str | None = None,

@@ -14,7 +14,7 @@ from torchsal.inference.hints import Hints
 from torchsal.inference.photos import Prepared, Result, finish, predict, prepare
 from torchsal.io.images import bytes_in_memory, count_pixels
 from torchsal.methods.base import Detector
-from torchsal.runtime.devices import fetch_later, is_out_of_memory
+from torchsal.runtime.devices import fetch_later, is_out_of_memory, working_on
 from torchsal.runtime.threads import MOST_BYTES, Workers, release_freed_memory
 
 _BATCH_SIZES = {"cuda": 64, "cpu": 8}
@@ -29,10 +29,11 @@ class Task:
 
     name: str
     image: Any
-    """What `detect` takes. With an error, the task only keeps its place in the order."""
+    """What `detect` takes. With an error, or with nothing to do, the task only keeps its place in the order."""
     hints: Hints | None = None
     keep_photo: bool = False
     error: TorchsalError | None = None
+    has_work: bool = True
     outcome: Any = None
     pixels: int = 0
     prepared: Prepared | None = None
@@ -122,7 +123,8 @@ class Driver:
             # Filling a short batch costs less than compiling for its size.
             prepared += prepared[-1:] * (self.batch_size - len(part)) * self.model.settings.compile
             try:
-                parts.append((part, fetch_later(predict(self.model, self.device, prepared))))
+                with working_on(self.device):
+                    parts.append((part, fetch_later(predict(self.model, self.device, prepared))))
                 batch = batch[len(part) :]
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
@@ -147,7 +149,7 @@ def _collected(group: list[Task], collect: Callable[[], None]) -> list[Task]:
 def _attempt(action: Callable[[Task], None], task: Task) -> Task:
     """Do a step, unless an earlier one failed. A failure stays with its task, so that the others go on."""
     try:
-        if task.error is None:
+        if task.error is None and task.has_work:
             action(task)
         return task
     except UsageError as error:

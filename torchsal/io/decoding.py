@@ -24,6 +24,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+SIDEWAYS = {turn for orientation, turn in _TURNS.items() if orientation >= 5}
 
 
 class Encoded(NamedTuple):
@@ -31,6 +32,13 @@ class Encoded(NamedTuple):
 
     name: str
     content: bytes
+
+
+class Metadata(NamedTuple):
+    """All of a file's metadata that its cutout keeps."""
+
+    profile: bytes | None = None
+    dpi: tuple[float, float] | None = None
 
 
 File = str | os.PathLike[str] | Encoded
@@ -76,11 +84,32 @@ def turn_of(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
+def metadata_of(image: Image.Image) -> Metadata:
+    """Give an image's colour profile, and its upright resolution if that is a sensible one."""
+    dpi = None
+    with contextlib.suppress(Exception):  # as in `turn_of`
+        if (stated := image.info.get("dpi")) is None:
+            exif = image.getexif()
+            per_inch = 2.54 if exif.get(ExifTags.Base.ResolutionUnit) == 3 else 1
+            stated = exif[ExifTags.Base.XResolution] * per_inch, exif[ExifTags.Base.YResolution] * per_inch
+        x, y = map(float, stated[::-1] if turn_of(image) in SIDEWAYS else stated)
+        # A TIFF that states none reads as 1, and JPEG has 16 bits for it.
+        dpi = (x, y) if 1 < x < 2**16 and 1 < y < 2**16 else None
+    return Metadata(image.info.get("icc_profile"), dpi)
+
+
 def upright(image: Image.Image) -> Image.Image:
     """Decode an image and apply its orientation. `exif_transpose` would also rewrite the EXIF, which can fail."""
     # Loading a TIFF turns it already.
     image.load()
     return image if (turn := turn_of(image)) is None else image.transpose(turn)
+
+
+def displayed_size(file: File) -> tuple[int, int]:
+    """Give an image's upright height and width, from its header."""
+    with open_image(file) as image:
+        # Pillow gives a TIFF's size as turned already.
+        return image.size if image.format != "TIFF" and turn_of(image) in SIDEWAYS else (image.height, image.width)
 
 
 def is_common_image(path: str) -> bool:

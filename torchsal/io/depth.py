@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageFile, PngImagePlugin, TiffImagePlugin
 
-from torchsal.io.decoding import File, open_image, upright
+from torchsal.io.decoding import File, Metadata, metadata_of, open_image, upright
 
 Pixels = NDArray[np.uint8]
 
@@ -16,16 +16,16 @@ _NO_DATA_GAP = 10
 """An extreme value stands for no data if it lies this many times the range of the others away from them."""
 
 
-def decode(file: File) -> tuple[Image.Image, bytes | None]:
-    """Do as `in_eight_bits` for a file, and give its colour profile too."""
+def decode(file: File) -> tuple[Image.Image, Metadata]:
+    """Do as `in_eight_bits` for a file, and give its metadata too."""
     with open_image(file) as image:
         deep_colour = image.mode == "RGB" and isinstance(image, ImageFile.ImageFile) and ";16" in _layout(image)
         deep_colour &= image.format in ("PNG", "TIFF")
-        picture, profile = in_eight_bits(image), image.info.get("icc_profile")
+        picture, metadata = in_eight_bits(image), metadata_of(image)
     # Pillow keeps only the high bytes of colours, where 8 to 14 bits of data leave next to nothing.
     if deep_colour and picture.mode == "RGB" and (high := np.asarray(picture)).max() < 64:
         picture = Image.fromarray(quantise_integers(high.astype(np.uint16) << 8 | _low_bytes(file)))
-    return picture, profile
+    return picture, metadata
 
 
 def in_eight_bits(image: Image.Image) -> Image.Image:

@@ -84,6 +84,15 @@ def signature(path: str | os.PathLike[str]) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+    """Give numbers that are the same for one file under any name, or None if there is no such file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()

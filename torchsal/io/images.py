@@ -13,7 +13,7 @@ from PIL import Image, ImageCms, ImageFile
 from torch import Tensor
 
 from torchsal.errors import UsageError, require
-from torchsal.io.decoding import Encoded, File, open_image, reading
+from torchsal.io.decoding import Encoded, File, Metadata, metadata_of, open_image, reading
 from torchsal.io.depth import Pixels, decode, in_eight_bits, quantise, quantise_integers
 
 ImageLike = File | bytes | bytearray | memoryview | IO[bytes] | Image.Image | NDArray[Any] | Tensor
@@ -34,6 +34,7 @@ class Photo:
     """(3, H, W) uint8 RGB as stored, if it was asked for and differs from `pixels`."""
     profile: bytes | None = None
     """That of the colours as stored, if they were asked for."""
+    dpi: tuple[float, float] | None = None
 
 
 def read_image(image: ImageLike) -> Tensor:
@@ -48,7 +49,7 @@ def read_image(image: ImageLike) -> Tensor:
 
 def read_photo(image: ImageLike, own_colours: bool = False) -> Photo:
     """Do as `read_image`, and keep the transparency and, if asked, the colours as stored."""
-    picture, profile = _read_upright(as_file(image))
+    picture, (profile, dpi) = _read_upright(as_file(image))
     alpha = picture.getchannel("A") if picture.mode in ("LA", "RGBA") else None
     stored = picture if alpha is None else picture.convert(picture.mode[:-1])
     transform = _transform_to_srgb(profile, stored.mode) if profile else None
@@ -64,6 +65,7 @@ def read_photo(image: ImageLike, own_colours: bool = False) -> Photo:
         None if alpha is None else torch.from_numpy(np.array(alpha)),
         _to_tensor(own) if own_colours and own is not colours else None,
         profile if profile and profile[16:20] == b"RGB " else None,
+        dpi,
     )
 
 
@@ -85,9 +87,9 @@ def as_file(image: Any) -> Any:
 def snapshot(image: ImageLike) -> Any:
     """Take an image as it is now, since whoever gave it may close it or draw the next frame in it."""
     if isinstance(image, Image.Image):
-        picture, profile = _read_upright(image)
+        picture, (profile, dpi) = _read_upright(image)
         picture = picture.copy()
-        picture.info = {"icc_profile": profile}
+        picture.info = {"icc_profile": profile, "dpi": dpi}
         return picture
     return (
         image.detach().clone()
@@ -122,15 +124,15 @@ class _WithoutDescriptor(io.IOBase):
         vars(self).update(read=stream.read, readline=stream.readline, seek=stream.seek, tell=stream.tell)
 
 
-def _read_upright(image: Any) -> tuple[Image.Image, bytes | None]:
+def _read_upright(image: Any) -> tuple[Image.Image, Metadata]:
     if isinstance(image, str | os.PathLike | Encoded):
         return decode(image)
     if isinstance(image, Image.Image):
         with reading(getattr(image, "filename", "") or "the given PIL image"):
             if isinstance(image, ImageFile.ImageFile) and image.fp and not image.filename:
                 image.fp = cast(IO[bytes], _WithoutDescriptor(image.fp))
-            return in_eight_bits(image), image.info.get("icc_profile")
-    return _from_array(image), None
+            return in_eight_bits(image), metadata_of(image)
+    return _from_array(image), Metadata()
 
 
 def _to_tensor(picture: Image.Image) -> Tensor:

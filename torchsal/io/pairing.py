@@ -1,6 +1,8 @@
 """Pair photos, masks and maps by relative path and stem."""
 
+import math
 import os
+from collections.abc import Sequence
 
 from torchsal.errors import FileError
 from torchsal.io.depth import decode
@@ -9,6 +11,8 @@ from torchsal.io.masks import looks_like_photo
 from torchsal.io.stamps import read_stamp
 
 _NAMES_SHOWN = 10
+_SAME_SHAPE = 0.03
+"""Proportions within this share of each other differ only by rounding."""
 
 
 def by_stem(folder: str | os.PathLike[str], prefer_masks: bool = False) -> dict[str, str]:
@@ -42,6 +46,12 @@ def pair(wanted: dict[str, str], folder: str | os.PathLike[str], kind: str) -> l
         names = ", ".join(missing[:_NAMES_SHOWN])
         raise FileError(f"{folder} has no {kind} for {len(missing)} of {len(wanted)} files: {names}{more}")
     return [found[stem] for stem in wanted]
+
+
+def is_sideways(size: Sequence[int], other: Sequence[int]) -> bool:
+    """Say whether a height and width have another picture's proportions, but only after a quarter turn."""
+    own, wanted = math.log(size[0] / size[1]), math.log(other[0] / other[1])
+    return abs(own + wanted) < _SAME_SHAPE < abs(own - wanted)
 
 
 def _is_photo(path: str) -> bool:

@@ -1,9 +1,12 @@
 """Read and write tar shards as WebDataset names them, as streams."""
 
 import contextlib
+import functools
 import io
 import posixpath
+import shutil
 import tarfile
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ from torchsal.io.writing import Guard, new_file
 
 SUFFIXES = ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst"
 MOST_MEMBER_BYTES = 2**30
+_DAMAGED = "the shard is truncated or damaged"
 
 
 def is_shard(path: str) -> bool:
@@ -35,40 +39,79 @@ def key_of(member: str) -> str:
 
 def read_members(path: str, wanted: Callable[[str], bool]) -> Iterator[Encoded | tuple[str, FileError]]:
     """Yield each wanted member, or its name and why it is refused. A damaged or cut shard raises."""
-    with reading(path), tarfile.open(path, stream=True, tarinfo=_StrictInfo) as shard:  # type: ignore[call-overload]
+    with reading(path), _open(path) as shard, contextlib.ExitStack() as later:
+        extents: dict[str, tuple[int, int] | None] = {}
+        seekable = functools.cache(lambda: later.enter_context(_seekable(path)))
         while (member := shard.next()) is not None:
             name = member.name
+            if member.isreg() and not member.issparse():
+                extents[name] = member.offset_data, member.size
+            else:
+                extents[name] = extents.get(member.linkname) if member.islnk() else None
             if member.isdir() or posixpath.basename(name).startswith(".") or not wanted(name):
                 continue
-            if fault := _fault(member):
+            if fault := _fault(name, extent := extents[name]):
                 yield name, FileError(f"cannot read {name} in {path}: {fault}")
-            else:
-                content: Any = shard.extractfile(member)
-                yield Encoded(name, content.read())
+                continue
+            (offset, size), file = extent or (0, 0), seekable() if member.islnk() else shard.fileobj
+            file.seek(offset)
+            if len(content := file.read(size)) < size:
+                raise tarfile.ReadError(_DAMAGED)
+            yield Encoded(name, content)
+        # A compressed shard's checksum lies beyond the archive's end.
+        while shard.fileobj.read(2**20):
+            pass
+
+
+class ShardWriter:
+    """Adds members to a shard that `new_shard` opened."""
+
+    def __init__(self, shard: tarfile.TarFile) -> None:
+        self.shard, self.is_complete = shard, True
+
+    def add(self, name: str, content: bytes) -> None:
+        """Add one member."""
+        member = tarfile.TarInfo(name)
+        member.size = len(content)
+        self.shard.addfile(member, io.BytesIO(content))
+        self.shard.members.clear()  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
-def new_shard(path: Path, stamp: Stamp, guard: Guard) -> Iterator[Callable[[str, bytes], None]]:
-    """Give a function that adds a member. The shard appears only once all have been added."""
-    headers = {"comment": str(stamp)}
-    with new_file(path, guard) as file, tarfile.open(fileobj=file, mode="w", pax_headers=headers) as shard:
-
-        def add(name: str, content: bytes) -> None:
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            shard.addfile(member, io.BytesIO(content))
-            shard.members.clear()  # type: ignore[attr-defined]
-
-        yield add
+def new_shard(path: Path, stamp: Stamp, guard: Guard) -> Iterator[ShardWriter]:
+    """Write a shard, which appears only once it is whole. An incomplete one has no recipe, so a rerun takes it up."""
+    with new_file(path, guard) as file:
+        with tarfile.open(fileobj=file, mode="w", pax_headers={"comment": str(stamp)}) as shard:
+            yield (writer := ShardWriter(shard))
+        if not writer.is_complete:
+            file.seek(0)
+            incomplete = stamp._replace(recipe="0" * len(stamp.recipe))
+            file.write(tarfile.TarInfo.create_pax_global_header({"comment": str(incomplete)}))
 
 
-def _fault(member: tarfile.TarInfo) -> str | None:
-    if not member.isreg() or member.issparse():
+def _open(path: str) -> Any:
+    return tarfile.open(path, stream=True, tarinfo=_StrictInfo)  # type: ignore[call-overload]
+
+
+@contextlib.contextmanager
+def _seekable(path: str) -> Iterator[Any]:
+    """Open the plain archive, for hard links. Seeking back in a compressed one would unpack it anew for each."""
+    with _open(path) as shard, tempfile.TemporaryFile() as unpacked:
+        if isinstance(shard.fileobj, io.BufferedReader):
+            yield shard.fileobj
+        else:
+            shard.fileobj.seek(0)
+            shutil.copyfileobj(shard.fileobj, unpacked)
+            yield unpacked
+
+
+def _fault(name: str, extent: tuple[int, int] | None) -> str | None:
+    if extent is None:
         return "it is not a regular file"
-    if member.size > MOST_MEMBER_BYTES:
+    if extent[1] > MOST_MEMBER_BYTES:
         return f"it is over the limit of {MOST_MEMBER_BYTES // 2**20} MiB"
     # Names never become paths here, but they would where someone unpacks the output.
-    if member.name.startswith("/") or ".." in member.name.replace("\\", "/").split("/"):
+    if name.startswith("/") or ".." in name.replace("\\", "/").split("/"):
         return "its name leads out of the shard"
     return None
 
@@ -83,4 +126,4 @@ class _StrictInfo(tarfile.TarInfo):
         except tarfile.HeaderError as error:
             if type(error).__name__ == "EOFHeaderError":
                 raise
-            raise tarfile.ReadError("the shard is truncated or damaged") from None
+            raise tarfile.ReadError(_DAMAGED) from None

@@ -1,6 +1,8 @@
 """The record, inside each output, of what made it. It holds digests only: no name, path or time."""
 
+import ast
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -8,12 +10,13 @@ import re
 import struct
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from torchsal.io.finding import signature
 
 KEY = "torchsal"
 FORMAT_VERSION = 2
+PACKAGE = Path(__file__).parent.parent
 CSV_START = "maps,image,precision,recall,f_measure,"
 
 _SEARCHED = 4096
@@ -48,6 +51,21 @@ def digest(*parts: object, length: int = 16) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:length]
 
 
+@functools.cache
+def code_digest(*parts: str) -> str:
+    """Name the code in some of the package's folders and files. Comments, docstrings and layout do not count."""
+    code = hashlib.sha256()
+    for part in parts:
+        for path in [PACKAGE / part] if part.endswith(".py") else sorted((PACKAGE / part).rglob("*.py")):
+            code.update(ast.dump(_WithoutDocstrings().visit(ast.parse(path.read_bytes()))).encode())
+    return code.hexdigest()
+
+
+class _WithoutDocstrings(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+
 def place_of(path: str) -> str:
     """Name a path by few enough bits that it cannot be searched for."""
     # A link is a photo of its own, but a linked folder is the same place.
@@ -76,10 +94,16 @@ def read_stamp(path: str | os.PathLike[str]) -> Stamp | None:
         return None
     try:
         with open(path, "rb") as file:
-            if file.read(len(_PNG_START)) == _PNG_START:
-                return parse_stamp(_png_field(file)[1])
-            return parse_stamp(_search(file)[1])
-    except OSError, ValueError, KeyError, TypeError, struct.error:
+            return stamp_in(file)
+    except OSError:
+        return None
+
+
+def stamp_in(file: IO[bytes]) -> Stamp | None:
+    """Do as `read_stamp` for an open file."""
+    try:
+        return parse_stamp((_png_field if file.read(len(_PNG_START)) == _PNG_START else _search)(file)[1])
+    except ValueError, KeyError, TypeError, struct.error:
         return None
 
 

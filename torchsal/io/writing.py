@@ -17,6 +17,8 @@ from torchsal.io.stamps import kind_of
 Guard = Callable[[Path], None]
 """Given a file that is about to be replaced, it raises a `FileError` if the file must stay."""
 
+NOTES = ".torchsal"
+"""The hidden folder, within one of outputs, for what torchsal notes about them."""
 _PARTIAL = ".torchsal-part"
 _NO_MORE_WRITES = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
 
@@ -35,7 +37,7 @@ def only_over(kind: str, overwrite: bool = False) -> Guard:
 @contextlib.contextmanager
 def new_file(path: Path, guard: Guard) -> Iterator[IO[bytes]]:
     """Give a hidden file to fill, which takes the place of `path` only if all goes well and the guard agrees."""
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with _partial_in(path.parent) as (partial, file):
             yield file
@@ -49,6 +51,13 @@ def new_file(path: Path, guard: Guard) -> Iterator[IO[bytes]]:
                 if os.path.lexists(path):
                     guard(path)
                 partial.replace(path)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn any failure of the system into a `FileError` that names the file and the cause."""
+    try:
+        yield
     except FileError:
         raise
     except OSError as error:
@@ -59,6 +68,24 @@ def write_file(path: Path, content: bytes, guard: Guard) -> None:
     """Write a file, and any folders above it, so that it never exists in part."""
     with new_file(path, guard) as file:
         file.write(content)
+
+
+@contextlib.contextmanager
+def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Hold a lock file against other processes and threads. The system frees it if this process dies."""
+    import filelock  # slow to import, and most runs lock nothing
+
+    lock = filelock.FileLock(path)
+    with writing(path):
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            on_wait()
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def is_disk_full(error: Exception) -> bool:

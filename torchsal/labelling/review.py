@@ -10,12 +10,14 @@ from typing import Any
 
 from PIL import Image
 
+from torchsal.batch.records import Record
 from torchsal.errors import FileError, OnError
 from torchsal.io.decoding import Encoded
 from torchsal.io.images import read_image
 from torchsal.io.stamps import Stamp
 from torchsal.io.writing import check_output_file, only_over, write_file
-from torchsal.labelling.records import Record, outlines, read_records, with_photos
+from torchsal.labelling.labels import Found, Labels
+from torchsal.labelling.outlines import outlines
 from torchsal.ops.resample import resize
 from torchsal.runtime.threads import Workers
 
@@ -29,14 +31,13 @@ def write_review(
     """Write a page that needs no server or network. Give how many photos it shows, and how many there are."""
     guard = only_over("review-page", overwrite)
     check_output_file(path, (".html", ".htm"), guard)
-    earlier, total = [], 0
+    labels, earlier, total = Labels(folder, photos), [], 0
 
     def noted() -> Iterator[Record]:
         nonlocal total
-        for record in read_records(folder, on_error):
+        for record in labels.records(on_error):
             total += 1
-            # The page saves the earlier hints too, or the next run would undo them.
-            if record.hints:
+            if record.hints and not record.one_off:
                 earlier.append({"photo": record.name} | record.hints)
             yield record
 
@@ -46,7 +47,7 @@ def write_review(
     cards = []
     # Each thread holds a whole photo.
     with Workers(min(Workers().count, 4)) as pool:
-        for record, card in pool.map(_card, with_photos(chosen, folder, photos, on_error)):
+        for record, card in pool.map(_card, labels.with_photos(chosen, on_error)):
             if isinstance(card, FileError):
                 on_error(record.name, card)
             else:
@@ -59,12 +60,13 @@ def write_review(
     return len(cards), total
 
 
-def _card(found: tuple[Record, Encoded]) -> tuple[Record, Any]:
-    record, photo = found
+def _card(found: Found) -> tuple[Record, Any]:
+    record = found.record
     scale = min(_LONGEST_SIDE / max(record.width, record.height), 1)
     try:
         small = resize(
-            read_image(photo)[None], (max(round(record.height * scale), 1), max(round(record.width * scale), 1))
+            read_image(Encoded(record.name, found.read()))[None],
+            (max(round(record.height * scale), 1), max(round(record.width * scale), 1)),
         )
     except FileError as error:
         return record, error

@@ -20,6 +20,7 @@ from torchsal.methods.paper import FeatureSettings, Paper, PaperHigh, PaperLow, 
 from torchsal.methods.prior import PriorLike, given_prior
 from torchsal.methods.settings import Settings
 from torchsal.methods.superpixel_graph import GraphSettings
+from torchsal.runtime.devices import ignoring_default_device
 
 DEFAULT = "dinov2"
 METHODS: dict[str, tuple[Callable[[Any], Detector], type[Settings]]] = {
@@ -59,6 +60,7 @@ class Options(TypedDict, total=False):
     compile: bool
 
 
+@ignoring_default_device
 def load(method: str | None = None, **options: Unpack[Options]) -> Detector:
     """Build a method as a frozen module on the CPU. An option that is None keeps its default.
 

@@ -101,7 +101,7 @@ class Detector(Frozen):
     ) -> Prediction:
         """Do as a call does, and give each map's confidence too."""
         if isinstance(images, Tensor):
-            parts, confidence = self._predict([self.as_bytes(images)], size, hints, labels)
+            parts, confidence = self._predict([images], size, hints, labels)
             return Prediction(parts[0], confidence)
         require(
             isinstance(images, list | tuple) and all(isinstance(i, Tensor) and i.ndim == 3 for i in images),
@@ -109,13 +109,17 @@ class Detector(Frozen):
         )
         if not images:
             return Prediction([], torch.empty(0))
-        parts, confidence = self._predict([self.as_bytes(image[None]) for image in images], size, hints, labels)
+        parts, confidence = self._predict([image[None] for image in images], size, hints, labels)
         return Prediction([part[0] for part in parts], confidence)
 
     def _predict(
         self, parts: list[Tensor], size: int | Sequence[int] | None, hints: Tensor | None, labels: Tensor | None
     ) -> Prediction:
         """Take one batch, or single photos, through the three steps. A box among the hints is zoomed in on."""
+        checked = [self.as_bytes(part) for part in parts]
+        parts, verdicts = [part for part, _ in checked], [verdict for _, verdict in checked]
+        if labels is not None:
+            verdicts.append(self.check_labels(labels.to(parts[0].device)))
         sizes = [(part.shape[2], part.shape[3]) if size is None else as_pair(size) for part in parts]
 
         def by_part(batch: Tensor) -> Sequence[Tensor]:
@@ -134,11 +138,18 @@ class Detector(Frozen):
         maps = [self.enlarge(s, z, self.guide(p, z)) for s, z, p in zip(by_part(scores), sizes, parts, strict=True)]
         if windows is not None:
             maps = [uncrop(m, window, z) for m, window, z in zip(maps, by_part(windows), sizes, strict=True)]
+        if unread := [verdict for verdict in verdicts if verdict is not None]:
+            is_valid = torch.stack(unread).all()
+            maps, confidence = [m.where(is_valid, math.nan) for m in maps], confidence.where(is_valid, math.nan)
         return Prediction(maps, confidence)
 
-    def as_bytes(self, images: Tensor) -> Tensor:
+    def as_bytes(self, images: Tensor, wait: bool = False) -> tuple[Tensor, Tensor | None]:
         """Check a (B, 3, H, W) batch, and bring it to uint8."""
-        return checks.as_bytes(images, self.settings, self.check_floats)
+        return checks.as_bytes(images, self.settings, self.check_floats, wait)
+
+    def check_labels(self, labels: Tensor) -> Tensor | None:
+        """Refuse superpixels, unless the method uses them."""
+        raise UsageError(f"{self.name} uses no superpixels, so it takes no labels")
 
     def shrink(self, photos: Tensor) -> Tensor:
         """Resize (B, 3, H, W) uint8 to the working size."""
@@ -160,7 +171,6 @@ class Detector(Frozen):
             self.require_hints()
             hints = checks.fit_hints(hints, working)
         if labels is not None:
-            require("labels" in self.takes, f"{self.name} uses no superpixels, so it takes no labels")
             labels = checks.fit_superpixels(labels, working)
         if torch.compiler.is_compiling():
             return Prediction(*_coarse(self, working, hints, labels))

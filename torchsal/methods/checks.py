@@ -4,64 +4,71 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchsal.errors import UsageError, require
+from torchsal.errors import UsageError
 from torchsal.methods.settings import Settings
+from torchsal.ops.constants import numbers
 from torchsal.ops.resample import resize_nearest, to_bytes
-from torchsal.runtime.private import assert_on_device
+from torchsal.runtime.private import assert_on_cpu
 
 _FLOAT_ADVICE = "divide 0..255 values by 255, or give torchsal.load the mean= and std= that normalised them"
+_FLOAT_RANGE = -0.5, 1.5
+"""It leaves room for a resize's overshoot."""
+_NOISE_REACH = 8.0
+"""Random erasing writes standard normal noise, which never lies this far from 0."""
+_NOISE_BLOCK = 16
+"""Over blocks of this side such noise averages out, and a wrong scale or offset does not."""
 
 
 class RangeCheck:
-    """Refuses values outside a range. Reading them stalls a GPU, so there only the first call does.
+    """Refuses values that are surely a mistake. Reading the verdict stalls a GPU, so there only the first call does.
 
-    Later calls, and compiled ones, assert on the device.
+    Later calls give it as a tensor, by which the maps become NaN. An assert on the device would end its whole context.
     """
 
-    def __init__(self, low: float, high: float, expected: str, advice: str) -> None:
-        self.low, self.high, self.expected, self.advice = low, high, expected, advice
-        self.read_on_gpu = False
+    def __init__(self, expected: str, advice: str) -> None:
+        self.expected, self.advice, self.has_read_gpu = expected, advice, False
 
-    def __call__(self, values: Tensor) -> None:
-        """Check a batch."""
-        if values.numel() == 0:
-            return
-        low, high = values.amin(), values.amax()
-        if torch.compiler.is_compiling() or not self._may_read(values):
-            assert_on_device((low >= self.low) & (high <= self.high), f"expected {self.expected}: {self.advice}")
-            return
-        low_end, high_end = float(low), float(high)
-        require(
-            self.low <= low_end <= high_end <= self.high,
-            f"expected {self.expected}, got {low_end:.3g} to {high_end:.3g}: {self.advice}",
-        )
-        self.read_on_gpu |= not values.is_cpu
+    def __call__(self, values: Tensor, is_valid: Tensor, wait: bool = False) -> Tensor | None:
+        """Raise unless `is_valid`, or else give it back if it cannot be read now. With `wait` it always is."""
+        if torch.compiler.is_compiling() and values.is_cpu:
+            assert_on_cpu(is_valid, f"expected {self.expected}: {self.advice}")
+        elif torch.compiler.is_compiling() or not (wait or self._may_read(values)):
+            return is_valid
+        elif not is_valid:
+            raise UsageError(f"expected {self.expected}, got {values.min():.3g} to {values.max():.3g}: {self.advice}")
+        else:
+            self.has_read_gpu |= not values.is_cpu
+        return None
 
     def _may_read(self, values: Tensor) -> bool:
         if values.untyped_storage().device.type == "meta":
             return False
-        return values.is_cpu or not (self.read_on_gpu or (values.is_cuda and torch.cuda.is_current_stream_capturing()))
+        return values.is_cpu or not (self.has_read_gpu or (values.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def float_check() -> RangeCheck:
-    """Make the check for images of floats, which leaves room for a resize's overshoot."""
-    return RangeCheck(-0.5, 1.5, "floats in [0, 1]", _FLOAT_ADVICE)
+    """Make the check for images of floats."""
+    return RangeCheck("floats in [0, 1]", _FLOAT_ADVICE)
 
 
-def as_bytes(images: Tensor, settings: Settings, check: RangeCheck) -> Tensor:
-    """Check a batch and bring it to uint8, so that every form of one picture gives one map."""
+def as_bytes(images: Tensor, settings: Settings, check: RangeCheck, wait: bool) -> tuple[Tensor, Tensor | None]:
+    """Bring a batch to uint8, so that every form of one picture gives one map. Also give what the check did."""
     if images.ndim != 4 or images.shape[1] != 3 or 0 in images.shape[2:]:
         raise UsageError(f"expected RGB images of shape (B, 3, H, W), got {tuple(images.shape)}")
     if images.dtype == torch.uint8:
-        return images
+        return images, None
     if not images.is_floating_point():
         raise UsageError(f"expected images of uint8, or of floats in [0, 1], got {images.dtype}")
     images = images.detach().float()
     if settings.mean is not None and settings.std is not None:
-        channels = zip(images.unbind(1), settings.mean, settings.std, strict=True)
-        images = torch.stack([channel * std + mean for channel, mean, std in channels], dim=1)
-    check(images)
-    return to_bytes(images)
+        images = torch.addcmul(
+            numbers(images, tuple(settings.mean), 2), images, numbers(images, tuple(settings.std), 2)
+        )
+    is_valid = (images.abs().amax((1, 2, 3)) < _NOISE_REACH).all()
+    if settings.mean is None:
+        means = F.avg_pool2d(images, [min(side, _NOISE_BLOCK) for side in images.shape[2:]])
+        is_valid &= (means.clamp(*_FLOAT_RANGE) == means).all()
+    return to_bytes(images), check(images, is_valid, wait)
 
 
 def check_hints(hints: Tensor, batch_size: int) -> None:
@@ -73,7 +80,7 @@ def check_hints(hints: Tensor, batch_size: int) -> None:
 def fit_hints(hints: Tensor, working: Tensor) -> Tensor:
     """Turn (B, 1, h, w) signed hints into (B, 2, S, S): the object's, and the background's."""
     check_hints(hints, working.shape[0])
-    hints = hints.detach().to(working.device, torch.float32)
+    hints = hints.detach().to(working.device, torch.float32).nan_to_num()
     # Maxima, so that a single marked pixel survives any reduction.
     return F.adaptive_max_pool2d(torch.cat([hints, -hints], dim=1).clamp(0, 1), working.shape[2:])
 

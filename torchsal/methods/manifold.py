@@ -23,8 +23,12 @@ class MR(Detector):
 
     def __init__(self, settings: GraphSettings, network: Network | None = None) -> None:
         super().__init__(settings, network)
-        last = max(grid_side(settings.n_superpixels) ** 2, settings.n_superpixels) - 1
-        self.check_labels = RangeCheck(0, last, f"labels from 0 to {last}", "load with a larger n_superpixels")
+        self.label_count = max(grid_side(settings.n_superpixels) ** 2, settings.n_superpixels)
+        self.label_check = RangeCheck(f"labels from 0 to {self.label_count - 1}", "load with a larger n_superpixels")
+
+    def check_labels(self, labels: Tensor) -> Tensor | None:
+        """Refuse superpixels that this model has no nodes for, as `RangeCheck` does."""
+        return self.label_check(labels, ((labels >= 0) & (labels < self.label_count)).all())
 
     def stages(self, images: Tensor, hints: Tensor | None, labels: Tensor | None) -> Stages:
         """Superpixels, features, two rankings, pixels."""
@@ -38,8 +42,8 @@ class MR(Detector):
         wanted = self.settings.n_superpixels
         count = grid_side(wanted) ** 2
         if labels is not None:
-            self.check_labels(labels)
-            return SuperpixelGraph(labels.long(), max(count, wanted))
+            # An index out of range would end a GPU's whole context.
+            return SuperpixelGraph(labels.long().clamp(0, self.label_count - 1), self.label_count)
         if self.settings.superpixels == "fast-slic":
             return SuperpixelGraph(fast_slic(to_bytes(blur(images, SLIC_BLUR)), wanted), count)
         return SuperpixelGraph(slic(blur(lab, SLIC_BLUR), wanted), count)

@@ -38,7 +38,7 @@ class Settings:
 
 def _for_each_channel(name: str, given: object) -> tuple[float, ...]:
     try:
-        values = torch.as_tensor(given, dtype=torch.float64).flatten().tolist()
+        values = torch.as_tensor(given, dtype=torch.float64, device="cpu").flatten().tolist()
     except TypeError, ValueError:
         values = []
     if len(values) not in (1, 3):

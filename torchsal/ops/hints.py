@@ -37,6 +37,26 @@ def make_hints(
         >>> make_hints((1, 5), clicks=[(2, 0)], box=(1, 0, 4, 1))
         tensor([[[[-1.,  0.,  1.,  0., -1.]]]])
     """
+    require_pixels([*clicks, *background], box)
+    return draw_hints(size, clicks, background, box)
+
+
+def require_pixels(clicks: Sequence[Point], box: Sequence[float] | None) -> None:
+    """Refuse coordinates that are fractions of the image's sides, as YOLO and many other tools write them."""
+    for name, values in (
+        ("clicks", [value for click in clicks for value in click[:2]]),
+        ("box", () if box is None else box),
+    ):
+        require(
+            not (any(values) and all(0 <= value <= 1 for value in values)),
+            f"all coordinates of the {name} lie within 0..1: give pixels, not fractions of the width and height",
+        )
+
+
+def draw_hints(
+    size: Sequence[int], clicks: Sequence[Point], background: Sequence[Point], box: Sequence[float] | None
+) -> Tensor:
+    """Do as `make_hints`, for coordinates that are known to be pixels."""
     height, width = size
     hints = torch.zeros(height, width)
     if box is not None:

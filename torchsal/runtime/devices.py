@@ -1,17 +1,21 @@
 """Choose a device, and move batches to and from it without waiting."""
 
+import contextlib
+import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchsal.errors import UsageError
+from torchsal.errors import TorchsalError, UsageError
 
 Device = str | torch.device | None
 
-_OUT_OF_MEMORY = "can't allocate memory", "not enough memory", "out of memory", "_ALLOC_FAILED"
+_OUT_OF_MEMORY = "can't allocate memory", "not enough memory", "out of memory", "_ALLOC_FAILED", "cusolverDnCreate"
+"""With no memory for its handle, cuSOLVER reports only an internal error in that call."""
 
 
 def choose_device(device: Device = None) -> torch.device:
@@ -29,10 +33,50 @@ def choose_device(device: Device = None) -> torch.device:
     count = torch.cuda.device_count()
     if chosen.index is None:
         local_rank = os.environ.get("LOCAL_RANK")
-        return torch.device("cuda", torch.cuda.current_device() if local_rank is None else int(local_rank) % count)
+        chosen = torch.device("cuda", torch.cuda.current_device() if local_rank is None else int(local_rank) % count)
     if chosen.index >= count:
         raise UsageError(f"there is no {chosen}: the GPUs here are cuda:0 to cuda:{count - 1}")
+    _require_kernels(chosen)
     return chosen
+
+
+def claim_device(device: Device = None) -> torch.device:
+    """Do as `choose_device` for a process of our own, which then holds no memory on any other GPU."""
+    if (chosen := choose_device(device)).type == "cuda":
+        torch.cuda.set_device(chosen)
+    return chosen
+
+
+def working_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Make a GPU current for a while. Pinned memory and CUDA graphs go by that one, not by their tensors'."""
+    return (
+        torch.cuda.device(device) if device.type == "cuda" and torch.cuda.is_available() else contextlib.nullcontext()
+    )
+
+
+def ignoring_default_device[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """Keep a caller's `torch.set_default_device` from what a function makes on the host."""
+
+    @functools.wraps(function)
+    def guarded(*arguments: P.args, **keywords: P.kwargs) -> R:
+        # The context costs a little at every op, so it is entered only where it matters.
+        with contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+            return function(*arguments, **keywords)
+
+    return guarded
+
+
+def _require_kernels(device: torch.device) -> None:
+    """Binaries run on their own major version, from their minor one up. PTX runs on any later GPU."""
+    major, minor = torch.cuda.get_device_capability(device)
+    built = [match.groups() for name in torch.cuda.get_arch_list() if (match := re.match(r"(sm|compute)_(\d+)", name))]
+    if built and not any(
+        int(n) <= 10 * major + minor and (kind == "compute" or int(n) // 10 == major) for kind, n in built
+    ):
+        raise TorchsalError(
+            f"this PyTorch has no kernels for {device}, of compute capability {major}.{minor}: "
+            "install a build for it from pytorch.org, or use the device cpu"
+        )
 
 
 def send(parts: Sequence[Tensor], device: torch.device) -> Tensor:

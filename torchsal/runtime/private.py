@@ -36,8 +36,8 @@ def cpu_has_int8_linear() -> bool:
     return _kernel_works(_int8_linear, torch.float32)
 
 
-def assert_on_device(condition: Tensor, message: str) -> None:
-    """Stop the program if a condition on the device is false, without waiting for it."""
+def assert_on_cpu(condition: Tensor, message: str) -> None:
+    """Raise from within a compiled graph if a condition is false."""
     torch._assert_async(condition, message)
 
 

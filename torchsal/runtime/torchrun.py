@@ -1,11 +1,13 @@
 """Divide work among the processes that torchrun started, and gather their results."""
 
+import contextlib
 import datetime
 import json
 import os
 import zlib
 from typing import Any
 
+from torch.distributed import DistError
 from torch.distributed.rendezvous import rendezvous
 
 _PATIENCE = datetime.timedelta(days=20)
@@ -19,9 +21,10 @@ def own_share[T](items: list[T]) -> list[T]:
 
 
 def gather(result: Any) -> list[Any]:
-    """Give the first process every process's JSON result, once all have one. The others get none, and do not wait.
+    """Give the first process every process's JSON result, once all have one. The others get none.
 
-    torchrun ends all processes once one fails, so only the first may exit with an error, and only after this.
+    torchrun ends all processes once one fails, so only the first may exit with an error, and only after this. The
+    others wait for it here, since a machine whose processes have all ended waits only five minutes for the rest.
     Its own store carries the results: gloo cannot connect where a host's name resolves to loopback.
     """
     if not _launched():
@@ -38,9 +41,16 @@ def gather(result: Any) -> list[Any]:
         pieces = range(int(store.get(f"{prefix}/{other}")))
         return json.loads(zlib.decompress(b"".join(store.get(f"{prefix}/{other}/{piece}") for piece in pieces)))
 
-    # Setting does not wait for the store, so each process reads its own back before it exits.
-    own = result_of(rank)
-    return [own, *map(result_of, range(1, count))] if rank == 0 else []
+    if rank == 0:
+        results = [result_of(other) for other in range(count)]
+        store.set(f"{prefix}/gathered", "")
+        # Setting does not wait for the store, and this process may be about to exit.
+        store.get(f"{prefix}/gathered")
+        return results
+    # The store may end with the first process, which then has all the results.
+    with contextlib.suppress(DistError):
+        store.get(f"{prefix}/gathered")
+    return []
 
 
 def _launched() -> bool:

@@ -47,7 +47,7 @@ class SaliencyCutMix(nn.Module):
     ) -> None:
         super().__init__()
         require(alpha > 0, f"alpha must be positive, not {alpha}")
-        self.area = torch.distributions.Beta(torch.tensor(float(alpha)), torch.tensor(float(alpha)))
+        self.area = torch.distributions.Beta(*torch.full((2,), float(alpha), device="cpu"))
         self.num_classes, self.method, self.options = num_classes, method, cast(Options, options)
 
     def forward(self, *inputs: Any) -> Any:

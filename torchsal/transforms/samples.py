@@ -16,6 +16,7 @@ from torchsal.inference.models import cached_model
 from torchsal.inference.photos import predict_one
 from torchsal.methods import Options
 from torchsal.methods.base import Detector
+from torchsal.runtime.devices import ignoring_default_device
 from torchsal.transforms.handover import Handover
 
 _CPU = torch.device("cpu")
@@ -60,6 +61,7 @@ class AddSaliency(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "model"}
 
+    @ignoring_default_device
     def forward(self, *inputs: Any) -> Any:
         """Return the sample with its mask."""
         sample = inputs[0] if len(inputs) == 1 else inputs

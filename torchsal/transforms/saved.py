@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from torchvision.transforms.v2.functional import get_size, to_image
 
 from torchsal.errors import FileError, require
-from torchsal.io.decoding import open_image, turn_of
+from torchsal.io.decoding import SIDEWAYS, open_image, turn_of
 from torchsal.io.masks import read_map
 from torchsal.io.pairing import pair
 from torchsal.io.stamps import read_stamp, was_made_from
@@ -22,7 +22,6 @@ _INVERSES = {
     Image.Transpose.ROTATE_90: Image.Transpose.ROTATE_270,
     Image.Transpose.ROTATE_270: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = *_INVERSES, Image.Transpose.TRANSPOSE, Image.Transpose.TRANSVERSE
 _THUMBNAIL = 32, 32
 
 
@@ -93,7 +92,7 @@ def _turn_left_to_do(image: Any, path: str) -> Image.Transpose | None:
         # Pillow turns a TIFF as it loads it.
         if opened.format == "TIFF" or (turn := turn_of(opened)) is None:
             return None
-        if turn in _SIDEWAYS and opened.width != opened.height:
+        if turn in SIDEWAYS and opened.width != opened.height:
             return turn if tuple(get_size(image)) == opened.size[::-1] else None
         opened.draft("RGB", _THUMBNAIL)
         stored = opened.convert("RGB").resize(_THUMBNAIL)

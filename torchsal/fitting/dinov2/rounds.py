@@ -151,7 +151,7 @@ class Fit:
             schedule = dataclasses.replace(TUNING, epochs=epochs)
         names = [(table.path.name, *rest) for table, *rest in samples]
         source = digest(names, labels.path.name, dataclasses.astuple(schedule), self.start and self.start.digest)
-        train(head, samples, labels, schedule, self.store, self.store.path("head", source))
+        train(head, samples, labels, schedule, self.store, self.store.cache.path("head", source))
         return head
 
     def relabel(self, head: Head, labels: Table, photos: Sequence[int]) -> Table:

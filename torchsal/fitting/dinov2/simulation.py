@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchsal.inference.objects import box_of
-from torchsal.ops.hints import make_hints
+from torchsal.ops.hints import draw_hints
 
 _SMALLEST_OBJECT = 4
 _BOX_SLACK = 0.06
@@ -46,7 +46,7 @@ def simulate(label: Tensor, ids: Tensor | None, chance: Random, box_share: float
     if chance.random() < 0.25 and not wanted.all():
         others, beside = (numbers > 0) & ~wanted, scipy.ndimage.maximum_filter(wanted, 15) & ~wanted
         off.append(_point(next(region for region in (others, beside, ~wanted) if region.any()), chance))
-    signed = make_hints(salient.shape, on, off, box)[0]
+    signed = draw_hints(salient.shape, on, off, box)[0]
     # A soft rim belongs to the object that it touches.
     kept = wanted | (scipy.ndimage.maximum_filter(wanted, 3) & (numbers == 0))
     return torch.cat([signed, -signed]).clamp(min=0), label * torch.from_numpy(kept)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchsal.errors import FileError
+from torchsal.io.writing import writing
 from torchsal.runtime.progress import Reporter
 
 Rows = dict[str, Tensor]
@@ -48,7 +49,7 @@ class Table:
             return self
         if (needed := len(missing) * self.dtype.itemsize) > shutil.disk_usage(self.path.parent).free:
             raise FileError(f"{self.path.parent} needs {needed / 1e9:.1f} GB more: give --cache a folder with room")
-        with self.path.open("ab") as file:
+        with writing(self.path), self.path.open("ab") as file:
             # An interrupted run may have left part of a row.
             file.truncate(missing.start * self.dtype.itemsize)
             for row in reporter.track(self._rows(make(missing)), action, len(missing)):

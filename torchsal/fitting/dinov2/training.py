@@ -1,5 +1,6 @@
 """Train the head on views that are kept on disk."""
 
+import io
 import math
 import time
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from torchsal.fitting.dinov2.muon import Muon
 from torchsal.fitting.dinov2.simulation import simulate
 from torchsal.fitting.dinov2.tables import Rows, Table
 from torchsal.fitting.dinov2.views import Store
-from torchsal.io.writing import new_file
+from torchsal.io.writing import write_file
 from torchsal.methods.dinov2.head import CELLS, Head
 from torchsal.methods.dinov2.hinting import hint_cues
 from torchsal.ops.resample import crop, resize, resize_nearest
@@ -72,10 +73,10 @@ def train(head: Head, samples: Sequence[Sample], labels: Table, schedule: Schedu
             optimiser.load_state_dict(own)
 
     def save(step: int) -> None:
-        with new_file(saved, lambda _: None) as file:
-            torch.save(
-                {"step": step, "head": head.state_dict(), "optimisers": [o.state_dict() for o in optimisers]}, file
-            )
+        state = {"step": step, "head": head.state_dict(), "optimisers": [o.state_dict() for o in optimisers]}
+        # Through memory, since torch would report a full disk as an obscure RuntimeError.
+        torch.save(state, content := io.BytesIO())
+        write_file(saved, content.getvalue(), lambda _: None)
 
     for weight in trained.values():
         weight.requires_grad_()

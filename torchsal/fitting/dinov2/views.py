@@ -2,31 +2,31 @@
 
 import bisect
 import itertools
+import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import torchsal
 from torchsal.errors import FileError, OnError
 from torchsal.features.colour import stretch_contrast
 from torchsal.features.dino import DinoV2Tokens
 from torchsal.features.vit import DINOV2
+from torchsal.fitting.cache import Cache
 from torchsal.fitting.dinov2.pictures import KINDS, SIDE, Picture
 from torchsal.fitting.dinov2.tables import Fields, Rows, Table, joined
 from torchsal.io.images import read_image
-from torchsal.io.stamps import digest, state_of
+from torchsal.io.stamps import code_digest, digest, state_of
+from torchsal.methods.dinov2 import patches
 from torchsal.methods.dinov2.method import FastDinoV2Settings
-from torchsal.methods.dinov2.patches import ATTENDING, BLOCKS, CUES, describe
+from torchsal.methods.dinov2.patches import BLOCKS, CUES, describe
 from torchsal.ops.resample import crop, enclose, resize, to_bytes, window_around
 from torchsal.runtime.progress import Reporter
 from torchsal.runtime.threads import Workers
 
-SUFFIX = ".torchsal-rows"
 SMALL_SIDE = FastDinoV2Settings.glance_size
 LABEL_SIZE = SIDE // 2, SIDE // 2
 WINDOWS, SMALL_VIEWS = 0.16, 0.12
@@ -39,11 +39,18 @@ MOST_VIEWS = 5
 _WHOLE_FRAME, _MIRRORED_FRAME = (0.0, 0.0, 1.0, 1.0), (1.0, 0.0, 0.0, 1.0)
 
 
+def cache_key(paths: Sequence[str], network: DinoV2Tokens) -> str:
+    """Name the photos, and the network, constants and code that describe them."""
+    constants = {name: value for name, value in vars(patches).items() if name.isupper()}
+    code = code_digest("features", "ops", "io", "methods/dinov2", "fitting/dinov2")
+    return digest([os.path.exists(path) and state_of(path) for path in paths], network.digest, constants, code)
+
+
 class Store:
     """Makes what a fit needs, unless its folder holds it already.
 
     Args:
-        folder: Where the tables go.
+        cache: Where the tables go.
         paths: The photos.
         network: Describes the views, on its own device.
         workers: Decode the photos.
@@ -51,20 +58,15 @@ class Store:
     """
 
     def __init__(
-        self, folder: Path, paths: Sequence[str], network: DinoV2Tokens, workers: Workers, reporter: Reporter
+        self, cache: Cache, paths: Sequence[str], network: DinoV2Tokens, workers: Workers, reporter: Reporter
     ) -> None:
-        self.folder, self.paths, self.network, self.workers, self.reporter = folder, paths, network, workers, reporter
-        self.key = digest(torchsal.__version__, [*map(state_of, paths)], network.digest, BLOCKS, ATTENDING)
+        self.cache, self.paths, self.network, self.workers, self.reporter = cache, paths, network, workers, reporter
         self.batch_size = 4 if network.device.type == "cpu" else 64
         self.photos = self.table("photos", "", {"readable": ("?", ()), "pixels": ("u1", (3, SIDE, SIDE))})
 
-    def path(self, name: str, source: str) -> Path:
-        """Name a file that is made from these photos, and from some source of labels if it needs any."""
-        return self.folder / f"{name}-{digest(self.key, source)}{SUFFIX}"
-
     def table(self, name: str, source: str, fields: Fields) -> Table:
         """Open the table of that name."""
-        return Table(self.path(name, source), fields)
+        return Table(self.cache.path(name, source), fields)
 
     def read_photos(self, on_error: OnError) -> list[int]:
         """Keep each photo at the network's size, and list those that can be read."""
@@ -173,13 +175,13 @@ class Store:
         def rows(missing: range) -> Iterator[Rows]:
             for batch in joined(self.workers.map(view, missing, self.batch_size), self.batch_size):
                 images = stretch_contrast(batch.pop("image").to(self.network.device))
-                patches, pixels = describe(self.network, images)[0], to_bytes(F.avg_pool2d(images, 2))
+                described, pixels = describe(self.network, images)[0], to_bytes(F.avg_pool2d(images, 2))
                 # Eight bits for each channel's own range halve the disk and lose nothing that shows.
-                offset = patches.features.mean(1, keepdim=True)
-                centred = patches.features - offset
+                offset = described.features.mean(1, keepdim=True)
+                centred = described.features - offset
                 step = centred.abs().amax(1, keepdim=True).clamp(min=1e-6) / 127
-                described = {"offset": offset, "step": step, "cues": patches.cues, "pixels": pixels}
-                yield batch | described | {"features": centred.div_(step).round_().to(torch.int8)}
+                columns = {"offset": offset, "step": step, "cues": described.cues, "pixels": pixels}
+                yield batch | columns | {"features": centred.div_(step).round_().to(torch.int8)}
 
         action = f"describing {name.replace('_', ' ')}"
         return self.table(name, source, fields).fill(count, rows, action, self.reporter)
