@@ -9,11 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import torchsal
 from tests.helpers import BLUE, MR, RED, ROOT, SAMPLES, as_pil, iou, one_line, read_png, scene
 from torchsal.batch.corrections import Corrections
 from torchsal.inference.hints import Hints
+from torchsal.io.text import read_lines
 
 TWO, (LEFT, RIGHT) = scene((42, 60, 22, RED), (118, 60, 22, BLUE))
 ON_LEFT, ON_RIGHT = {"box": [15, 33, 69, 87]}, {"box": [91, 33, 145, 87]}
@@ -27,7 +30,7 @@ def two_photos(in_empty_folder):
 
 
 def hints(*lines):
-    Path("hints.jsonl").write_text("".join(json.dumps({"photo": photo} | given) + "\n" for photo, given in lines))
+    Path("hints.jsonl").write_text("".join(json.dumps({"photo": photo} | fields) + "\n" for photo, fields in lines))
     return "--hints", "hints.jsonl"
 
 
@@ -137,6 +140,17 @@ def test_lists_and_hints_however_they_are_saved(run, encoding, on_disk, written)
         "2 done, 0 up to date, 0"
     )
     assert shows(f"out/{name}", LEFT) and shows("out/#1.png", LEFT | RIGHT)
+
+
+@given(
+    st.lists(st.text("ab -.éüñ照片фΑβąłש😀\u0301", max_size=8), min_size=1, max_size=3),
+    st.sampled_from(["utf-8", "utf-16"]),
+)
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+def test_names_in_any_script_are_read_as_written(stems, encoding):
+    names = [f"x{stem}.jpg" for stem in stems]
+    Path("list.txt").write_bytes("\n".join(names).encode(encoding))
+    assert read_lines("list.txt") == names
 
 
 def test_no_confidence_drops_a_corrected_photo_and_no_stale_record_passes_for_one(detect, run):

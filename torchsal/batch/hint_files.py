@@ -41,6 +41,7 @@ def read_hints(path: Path, resolve: Callable[[str, int], str | None] = lambda ph
             require(
                 set(record) <= _FIELDS, f"unknown field {', '.join(sorted(set(record) - _FIELDS))}: expected {_EXAMPLE}"
             )
+            require("\0" not in record["photo"], "the photo's name holds a null character")
             hints = Hints.of(record.get("clicks"), record.get("box"))
             if (name := resolve(record["photo"], number)) is not None:
                 name = spellings.setdefault(name_key(name), name)

@@ -9,8 +9,8 @@ from pathlib import Path, PurePath
 from torchsal.errors import FileError
 from torchsal.io.decoding import reading
 
-# What Notepad, PowerShell and other editors write. Among all code pages, a short file would be guessed wrongly.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# What Notepad, PowerShell and other editors write, the likeliest first. A few names are too little to guess from.
+_ENCODINGS = {"utf_8": 0, "cp1252": 1, "utf_16": 2, "utf_16_le": 2, "utf_16_be": 2, "utf_32": 2}
 
 
 def read_lines(path: str | os.PathLike[str]) -> list[str]:
@@ -18,8 +18,9 @@ def read_lines(path: str | os.PathLike[str]) -> list[str]:
     from charset_normalizer import from_bytes
 
     with reading(path):
-        text = from_bytes(Path(path).read_bytes(), cp_isolation=_ENCODINGS, threshold=100).best()
-    if text is None or "\0" in str(text):
+        readings = from_bytes(Path(path).read_bytes(), cp_isolation=list(_ENCODINGS), threshold=100)
+    text = min((r for r in readings if "\0" not in str(r)), key=lambda r: _ENCODINGS.get(r.encoding, 0), default=None)
+    if text is None:
         raise FileError(f"cannot read {path}: it is not text. Save it as UTF-8")
     # Joined files have byte order marks within them. `splitlines` would also split at characters that names may hold.
     return [
