@@ -49,7 +49,7 @@ $(VENV)/installed: setup.cfg
 # fast-slic 0.4 builds only against tools that are already installed.
 # Two test oracles come without their needs: PySODMetrics pins an old NumPy, and Ultralytics a second OpenCV.
 $(VENV)/installed-dev: $(VENV)/installed Makefile
-	$(BIN)/pip install -q -e ".[dev,heic]" cython wheel "setuptools>=84"
+	$(BIN)/pip install -q -e ".[dev,heic,onnx]" cython wheel "setuptools>=84"
 	$(BIN)/pip install -q --no-build-isolation -e ".[fast-slic]"
 	$(BIN)/pip install -q --no-deps "pysodmetrics>=1.6.2" "ultralytics>=8.4.190"
 	touch $@

@@ -13,6 +13,7 @@ import torchsal
 from benchmarks.datasets import HEADLINE, figures, iou, load_pairs, print_row, read_dataset, variants
 from torchsal.inference.objects import objects_in
 from torchsal.inference.photos import Result
+from torchsal.runtime.devices import choose_device
 
 SHAPES = {"square": (1, 1), "9:16": (16, 9)}
 
@@ -68,7 +69,8 @@ def shares_kept(saliency, mask, shape):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("datasets", nargs="+", type=Path)
-    parser.add_argument("--methods", nargs="+", default=["dinov2"], help="each dinov2 method runs with both priors")
+    parser.add_argument("--methods", nargs="+", default=["dinov2"])
+    parser.add_argument("--priors", nargs="+", default=["label-free", "supervised"], help="for the dinov2 methods")
     parser.add_argument("--more", action="store_true", help="also judge confidence, objects and crops")
     parser.add_argument("--step", type=int, default=1, help="take every so many photos")
     arguments = parser.parse_args()
@@ -79,16 +81,16 @@ def main():
         "smart / centre / best",
     ]
     print_row("Data set", "method", "maxF / IoU / MAE", *more * arguments.more, header=True)
-    with variants(arguments.methods) as models:
-        for folder in arguments.datasets:
-            tallies = {name: Tally(arguments.more) for name in models}
-            for photo, mask in load_pairs(read_dataset(folder, arguments.step)):
-                for name, predict in models.items():
-                    maps, confidence = predict(photo)
-                    tallies[name].add(maps[0, 0].cpu(), float(confidence), mask[0])
-            for name, tally in tallies.items():
-                scores = figures(tally.scores.compute()[key] for key in HEADLINE)
-                print_row(folder.name, name, scores, *(tally.report() if arguments.more else ()))
+    models, device = variants(arguments.methods, priors=arguments.priors), choose_device()
+    for folder in arguments.datasets:
+        tallies = {name: Tally(arguments.more) for name in models}
+        for photo, mask in load_pairs(read_dataset(folder, arguments.step)):
+            for name, model in models.items():
+                maps, confidence = model.predict(photo.to(device))
+                tallies[name].add(maps[0, 0].cpu(), float(confidence), mask[0])
+        for name, tally in tallies.items():
+            scores = figures(tally.scores.compute()[key] for key in HEADLINE)
+            print_row(folder.name, name, scores, *(tally.report() if arguments.more else ()))
 
 
 if __name__ == "__main__":

@@ -35,19 +35,19 @@ def on_magenta(colours, alpha):
     return colours * alpha + MAGENTA * (1 - alpha)
 
 
-def _alpha(edge, chance, size):
+def _alpha(edge, rng, size):
     scale = max(2400 // size[0], 1)
     width, height = size[0] * scale, size[1] * scale
     canvas = Image.new("L", (width, height))
-    pen, centre, phase = ImageDraw.Draw(canvas), complex(width / 2, height / 2), chance.uniform(0, 6)
+    pen, centre, phase = ImageDraw.Draw(canvas), complex(width / 2, height / 2), rng.uniform(0, 6)
 
     def rim(angles):
         return height * 0.33 * (1 + 0.08 * np.sin(3 * angles + phase)) * np.exp(1j * angles)
 
     pen.polygon([(p.real, p.imag) for p in centre + rim(np.linspace(0, 2 * np.pi, 400))], 255)
-    for angle in chance.uniform(0, 2 * np.pi, 2500 * (edge == "fur")):
+    for angle in rng.uniform(0, 2 * np.pi, 2500 * (edge == "fur")):
         root = centre + rim(angle) * 0.99
-        tip = root + height * chance.exponential(0.011) * np.exp(1j * (angle + chance.normal(0, 0.35)))
+        tip = root + height * rng.exponential(0.011) * np.exp(1j * (angle + rng.normal(0, 0.35)))
         pen.line([(root.real, root.imag), (tip.real, tip.imag)], 255, max(height // 900, 1))
     radius = {"fur": 0.0003, "out of focus": 0.005, "sharp": 0.0004}[edge] * height
     return canvas.filter(ImageFilter.GaussianBlur(radius)).reduce(scale)

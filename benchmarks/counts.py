@@ -54,10 +54,12 @@ class Counter(TorchDispatchMode):
 
 def on_fake_gpu(model):
     """Replace a model's weights by fake ones on CUDA. Call it in a FakeTensorMode."""
-    layers = model.held()
-    state = {name: torch.empty(p.shape, dtype=p.dtype, device="cuda") for name, p in layers.named_parameters()}
-    layers.load_state_dict(state, assign=True)
-    vars(model).update(layers.named_parameters(recurse=False))
+    network = model.held()
+    state = {
+        name: torch.empty(t.shape, dtype=t.dtype, device="cuda")
+        for name, t in network.state_dict(keep_vars=True).items()
+    }
+    network.load_state_dict(state, assign=True)
     return model
 
 

@@ -1,8 +1,6 @@
 """Read a saliency data set, and score a model on it."""
 
-import contextlib
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -10,7 +8,6 @@ import torchsal
 from torchsal import read_mask
 from torchsal.io.finding import has_image_suffix, is_jpeg_name, walk
 from torchsal.io.pairing import by_stem
-from torchsal.methods.dinov2 import method as dinov2
 from torchsal.runtime.devices import choose_device
 
 HEADLINE = "max_f", "iou", "mae"
@@ -44,30 +41,15 @@ def on_best_device(method, **options):
     return lambda photo, **keywords: model(photo.to(device), **keywords).cpu()
 
 
-@contextlib.contextmanager
-def variants(methods, vgg19=None):
-    """Give each method's `predict` by name. A `dinov2` method runs with both priors, which share equal passes."""
-    device, models = choose_device(), {}
+def variants(methods, vgg19=None, priors=("label-free", "supervised")):
+    """Give each method's model by name, on the best device. A `dinov2` method comes with each prior."""
+    models = {}
     for method in methods:
-        for prior in ("label-free", "supervised") if method.startswith("dinov2") else (None,):
+        for prior in priors if method.startswith("dinov2") else (None,):
             weights = vgg19 if method in ("paper", "paper-high") else None
-            model = torchsal.load(method, prior=prior, weights=weights).to(device)
-            models[f"{method}, {prior}" if prior else method] = lambda photo, m=model: m.predict(photo.to(device))
-    with shared_passes(dinov2, "describe"):
-        yield models
-
-
-def shared_passes(owner, name):
-    """Patch a function of a network and images, so that models with the same network share their latest passes."""
-    function, recent = getattr(owner, name), []
-
-    def shared(network, images):
-        alike = (result for digest, seen, result in recent if digest == network.digest and torch.equal(seen, images))
-        result = next(alike, None) or function(network, images)
-        recent[:] = (network.digest, images, result), *recent[:1]
-        return result
-
-    return mock.patch.object(owner, name, shared)
+            model = torchsal.load(method, prior=prior, weights=weights).to(choose_device())
+            models[f"{method}, {prior}" if prior else method] = model
+    return models
 
 
 def iou(found, mask):

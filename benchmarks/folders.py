@@ -17,7 +17,7 @@ from PIL import Image
 import torchsal
 from benchmarks.datasets import print_row
 from benchmarks.timing import SIZES, make_photos, race, run_python, save_outputs
-from torchsal.methods.base import Prediction
+from torchsal.inference.predictor import Prediction
 from torchsal.runtime.threads import usable_cores
 
 CPU = torch.device("cpu")
@@ -38,7 +38,7 @@ def handover(folder):
     count = 256
     for name, size in ("400 x 300", (400, 300)), ("1080p", (1920, 1080)), ("12 MP", (4000, 3000)):
         make_photos(folder / name, size, count)
-        with mock.patch.object(model, "coarse", lambda *_: ready):
+        with mock.patch.object(model.predictor, "run", lambda *_: ready):
             run_loop(model, folder / "400 x 300", folder, 64)
             start = time.thread_time()
             run_loop(model, folder / name, folder, 64)

@@ -23,6 +23,7 @@ import torchsal
 from benchmarks.datasets import print_row, read_dataset
 from benchmarks.timing import SAMPLES, SIZES, clock, make_photos, race, run_python, save_outputs
 from torchsal.batch.rendering import Style, draw_map
+from torchsal.deployment import export_onnx
 from torchsal.errors import raise_error
 from torchsal.features.network import network_dtype
 from torchsal.inference.photos import Result
@@ -37,7 +38,7 @@ from torchsal.ops.refine import blur
 from torchsal.runtime.devices import choose_device
 from torchsal.transforms import SaliencyCutMix
 
-SECTIONS = "baselines", "module", "command", "features", "tools", "bare_files", "others", "superpixels", "start"
+SECTIONS = "baselines", "module", "command", "features", "tools", "bare_files", "onnx", "others", "superpixels", "start"
 NETWORKS = "dinov2", "dinov2-fast", "dinov2-fine", "dino", "dino-fast", "paper"
 BARE = {"dinov2": "DINOv2-S at 280", "dino": "DINO-S at 320", "paper": "VGG19 to conv4_4"}
 PEER = "U²-Net at 320"
@@ -202,6 +203,29 @@ class Benchmark:
                 {"ms": lambda path, draw=picture: encode(draw(path), "png", Stamp("map")), "bare ms": bare}, paths
             )
             yield {"output": kind} | times | {"ratio": times["ms"] / times["bare ms"]}
+
+    def onnx(self):
+        """In onnxruntime on the CPU, as rembg runs: a 400 x 300 photo to its map, against bare U²-Net."""
+        import onnxruntime
+
+        def call(path, pixels):
+            session = onnxruntime.InferenceSession(path)
+            return lambda _: session.run(None, {session.get_inputs()[0].name: pixels})
+
+        calls, photo = {}, torchsal.read_image(self.small[0])[None].contiguous().numpy()
+        if importlib.util.find_spec("backgroundremover"):
+            from backgroundremover.u2net.u2net import U2NET
+
+            images = torch.randn(1, 3, 320, 320)
+            torch.onnx.export(U2NET().eval(), (images,), self.folder / "u2net.onnx", verbose=False)
+            calls[PEER] = call(self.folder / "u2net.onnx", images.numpy())
+        for method in (method for method in self.methods if method.startswith("dinov2")):
+            export_onnx(self.folder / f"{method}.onnx", method, {"weights": self.weights(method)})
+            calls[method] = call(self.folder / f"{method}.onnx", photo)
+        # Not in turns: a session's threads spin after each call, which would slow whatever came next.
+        times = {name: race({name: call}, self.small)[name] for name, call in calls.items()}
+        for name, ms in times.items():
+            yield {"method": name, "ms": ms, "U²-Net / it": times.get(PEER, np.nan) / ms}
 
     def others(self):
         """The methods that have a plain version or a peer, from a 400 x 300 file to its map."""

@@ -59,7 +59,9 @@ def run_python(*arguments):
 
 def save_outputs(model, device, inputs, output, kind, batch_size=None):
     """Run the command's own loop, with no start-up."""
-    Run([inputs], Destination(output, [kind], Style(), False), Reporter(quiet=True)).finish(model, device, batch_size)
+    Run([inputs], Destination(output, [kind], Style(), False), Reporter(quiet=True)).finish(
+        model.predictor, device, batch_size
+    )
 
 
 def make_photos(folder, size, count, sources=SAMPLES):

@@ -22,7 +22,11 @@ def case(request, photos):
 def test_paper(case, load, vgg_file):
     photo, image, labels = case
     count = labels.max() + 1
-    stages = load("paper", precision="float32").trace(photo, labels=torch.from_numpy(labels)[None])
+    stages = (
+        load("paper", precision="float32")
+        .forward_intermediates(photo, labels=torch.from_numpy(labels)[None])
+        .intermediates
+    )
     low = reference.low_level_features(image, labels)
     deep = reference.deep_features(image, labels, reference.load_vgg(vgg_file))
     assert (low.shape[1], deep.shape[1]) == (73, 832)
@@ -38,7 +42,11 @@ def test_paper(case, load, vgg_file):
 
 def test_mr(case, load):
     photo, image, labels = case
-    nodes = load("mr").trace(photo, labels=torch.from_numpy(labels)[None])["nodes"][0, : labels.max() + 1, 0]
+    nodes = (
+        load("mr")
+        .forward_intermediates(photo, labels=torch.from_numpy(labels)[None])
+        .intermediates["nodes"][0, : labels.max() + 1, 0]
+    )
     np.testing.assert_allclose(
         nodes, reference.node_scores(reference.mean_over(rgb2lab(image), labels), labels), atol=1e-4
     )

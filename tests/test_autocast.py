@@ -38,13 +38,14 @@ STAGES = {
 }
 
 
-def test_every_public_stage_is_listed():
-    modules = {name: getattr(getattr(torchsal, name), "__module__", "") for name in torchsal.__all__}
-    stages = {name for name, module in modules.items() if module.startswith(("torchsal.ops", "torchsal.features"))}
-    assert stages == {*STAGES, "Ranker", "make_hints"}
-
-
-@pytest.mark.parametrize("name", STAGES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in sorted(set(torchsal.__all__) - {"Ranker", "make_hints"})
+        if getattr(getattr(torchsal, name), "__module__", "").startswith(("torchsal.ops", "torchsal.features"))
+    ],
+)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_stage_ignores_autocast_and_takes_its_tensors(name, dtype, device):
     stage = getattr(torchsal, name)

@@ -4,11 +4,10 @@ import pytest
 import torch
 
 import torchsal
-from tests.helpers import same
-from torchsal.methods import METHODS
+from tests.helpers import python, same
 
-# Methods of one class differ only in their sizes, and tracing takes long.
-ONE_OF_EACH_CLASS = pytest.mark.parametrize("method", {kind: name for name, (kind, _) in METHODS.items()}.values())
+# Tracing takes long, and each other method is a part of one of these.
+ONE_OF_EACH_CLASS = pytest.mark.parametrize("method", ["dinov2-fine", "dino-fast", "paper", "mfmr", "sr", "ft"])
 
 
 @pytest.fixture(autouse=True)
@@ -23,10 +22,19 @@ def test_it_compiles_as_one_graph(model, photos):
 
 
 @ONE_OF_EACH_CLASS
-def test_it_exports_with_a_dynamic_batch_size(model, photos):
+def test_it_exports_with_a_dynamic_batch_size(model, method, photos, tmp_path):
     program = torch.export.export(model, (photos[:2] / 255,), dynamic_shapes=({0: torch.export.Dim("batch")},))
     for batch in photos / 255, photos[:1] / 255:
         assert same(program.module()(batch), model(batch))
+    if method == "dinov2-fine":
+        torch.export.save(program, tmp_path / "model.pt2")
+        torch.save(photos / 255, tmp_path / "images.pt")
+        script = (
+            "import sys, torch; sys.modules['torchsal'] = sys.modules['kornia'] = None;"
+            "torch.save(torch.export.load('model.pt2').module()(torch.load('images.pt')), 'maps.pt')"
+        )
+        python("-c", script, cwd=tmp_path, check=True)
+        assert same(torch.load(tmp_path / "maps.pt"), model(photos))
 
 
 @pytest.mark.parametrize("method", ["dinov2-fast", "paper"])

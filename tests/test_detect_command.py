@@ -18,9 +18,9 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 import torchsal
 from tests.helpers import MR, SAMPLES, difference, files_in, iou, make_photos, one_line, python, read_png, save_scene
+from torchsal.inference.predictor import Predictor
 from torchsal.io.images import read_photo
 from torchsal.io.writing import new_file
-from torchsal.methods.base import Detector
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
@@ -184,16 +184,16 @@ def test_a_full_disk_stops_the_run(detect, monkeypatch):
     ],
 )
 def test_running_out_of_memory_halves_the_batch(monkeypatch, error):
-    sizes, coarse = [], Detector.coarse
+    sizes, run = [], Predictor.run
 
     def cramped(model, working, hints):
         sizes.append(len(working))
         if len(working) > 2:
             raise error
-        return coarse(model, working, hints)
+        return run(model, working, hints)
 
     make_photos(12)
-    monkeypatch.setattr(Detector, "coarse", cramped)
+    monkeypatch.setattr(Predictor, "run", cramped)
     results = list(torchsal.detect_all("in", "mr", batch_size=8, workers=1))
     assert sizes == [8, 4] + [2] * 6 and [path for path, _ in results] == sorted(Path("in").iterdir())
     assert difference(results[5][1], torchsal.detect(results[5][0], "mr")) < 1e-3

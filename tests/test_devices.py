@@ -13,7 +13,7 @@ from timm.data.random_erasing import RandomErasing
 
 import torchsal
 from tests.helpers import SAMPLES, same
-from torchsal.methods.checks import RangeCheck
+from torchsal.inference.checks import RangeCheck
 from torchsal.runtime.devices import claim_device
 from torchsal.transforms import AddSaliency
 

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 import torchsal
-from tests.helpers import SAMPLES, YELLOW, iou, scene, seeded
-from torchsal.methods.dinov2 import method as dinov2
-from torchsal.methods.dinov2.patches import rank_from_borders
+from tests.helpers import RED, SAMPLES, YELLOW, iou, same, scene, seeded
+from torchsal.inference import crop_pass
+from torchsal.methods.dinov2.cues import rank_from_borders
 from torchsal.ops.resample import inside, resize
 
 FAMILY = "dinov2", "dinov2-fast", "dinov2-fine"
@@ -20,7 +20,7 @@ def test_the_default_is_label_free_dinov2(load):
     assert load("dinov2", prior="supervised").recipe() != load("dinov2").recipe()
 
 
-def test_the_three_rankings_are_the_closed_form():
+def test_the_three_rankings_are_the_closed_form(load):
     features, lab = torch.randn(1, 25, 4, 6, generator=seeded()), torch.rand(1, 25, 3, generator=seeded()) * 30
     places = np.array(list(itertools.product(range(5), repeat=2)))
     apart, borders = (
@@ -30,7 +30,9 @@ def test_the_three_rankings_are_the_closed_form():
     centred = [(features[0, :, block] - features[0, :, block].mean(0) / 2).numpy() for block in (1, 3)]
     logarithms = [-scipy.spatial.distance.cdist(c, c, "cosine") / 0.12 - apart / 30 for c in centred]
     logarithms.append(-scipy.spatial.distance.cdist(lab[0], lab[0]) / 6 - apart / 15)
-    for ranks, logarithm in zip(rank_from_borders(features, lab), logarithms, strict=True):
+    for ranks, logarithm in zip(
+        rank_from_borders(features, lab, load("dinov2").held().layout)[0], logarithms, strict=True
+    ):
         weights = np.exp(logarithm) * (1 - np.eye(25))
         degrees = np.diag(weights.sum(1))
         np.testing.assert_allclose(ranks, 0.1 * np.linalg.solve(degrees - 0.9 * weights, degrees @ borders), atol=1e-5)
@@ -73,10 +75,33 @@ def test_fine_finds_half_a_percent_of_a_large_photo():
     assert disc.float().mean() < 0.0051 and iou(torchsal.detect(photo, "dinov2-fine"), disc) > 0.9
 
 
+def test_features_are_encoded_once_and_decoded_for_any_prompt(load):
+    image, (left, right) = scene((42, 60, 22, YELLOW), (118, 60, 22, RED), size=(160, 160))
+    network = load("dinov2").held().train().requires_grad_()
+    with torch.no_grad():
+        features = network.encode(image[None] / 255)
+    for click, other, wanted in ((42, 60), (118, 60), left), ((118, 60), (42, 60), right):
+        hints = torchsal.make_hints((160, 160), [click], [other])
+        logits, confidence = network.decode(features, torch.cat([hints, -hints], dim=1).clamp(min=0))
+        assert iou(resize(logits.detach(), (160, 160))[0, 0].sigmoid(), wanted) > 0.8 and confidence > 0.5
+    network.decode(features).logits.mean().backward()
+    assert network.head.from_features.weight.grad.any() and network.head.training and not network.backbone.training
+
+
+def test_each_photo_pays_only_for_its_own_hints(load, photos):
+    model, passes, box = load("dinov2-fast"), [], (20, 20, 200, 200)
+    model.held().backbone.register_forward_hook(lambda _, inputs, __: passes.append(len(inputs[0])))
+    hints = [torchsal.make_hints((224, 224), **given) for given in ({}, {"clicks": [(110, 110)]}, {"box": box}, {})]
+    images = photos[[0, 1, 2, 2]]
+    maps = model(images, hints=torch.cat(hints))
+    assert sum(passes) == 5
+    assert all(same(maps[i], model(images[i, None], hints=hints[i])[0], 0.002) for i in range(4))
+
+
 def test_no_window_cuts_an_object(load, monkeypatch):
     image, discs = scene((20, 100, 18, YELLOW), (120, 30, 25, YELLOW))
-    window = dinov2.choose_window((discs[0] + 0.4 * discs[1])[None, None])
+    window = crop_pass.choose_window((discs[0] + 0.4 * discs[1])[None, None])
     assert inside(window, (120, 160))[0, 0, discs[0] | discs[1]].all()
-    # Even beside a window that misses it, what the glance found stays whole.
-    monkeypatch.setattr(dinov2, "choose_window", lambda chance: torch.tensor([[0, 0.5, 0.4, 1]]))
+    # Even beside a window that misses it, what the global pass found stays whole.
+    monkeypatch.setattr(crop_pass, "choose_window", lambda probs: torch.tensor([[0, 0.5, 0.4, 1]]))
     assert iou(load("dinov2-fine")(image[None])[0, 0], discs[0] | discs[1]) > 0.95

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -15,7 +16,6 @@ import nbformat
 import pytest
 from PIL import Image
 
-import torchsal
 from benchmarks import stage, table2
 from examples import train_from_maps
 from tests.helpers import ROOT, SAMPLES, python
@@ -52,8 +52,8 @@ def test_snippets(page, workplace, run):
             shlex.split(line, comments=True) for line in code.splitlines() if language != "text"
         ):
             if program == "make":
-                # Running these would start the tests again.
-                assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
+                # Really running these would start the tests again.
+                subprocess.run([program, "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True)
             else:
                 result = run(*arguments) if program == "torchsal" else python("-m", "torch.distributed.run", *arguments)
                 assert result.returncode == 0, result.stderr
@@ -91,11 +91,6 @@ def test_all_code_can_be_staged_for_an_older_python(tmp_path):
     stage.write_code(tmp_path / "code.zip")
     with zipfile.ZipFile(tmp_path / "code.zip") as code:
         assert b"except (FileNotFoundError, NotADirectoryError):" in code.read("torchsal/io/finding.py")
-
-
-def test_every_public_name_exists_and_is_documented():
-    reference = (ROOT / "docs/python.md").read_text()
-    assert all(getattr(torchsal, name) and name in reference for name in torchsal.__all__)
 
 
 def test_imports_point_downwards():

@@ -9,7 +9,7 @@ from PIL import Image
 
 import torchsal
 from tests.helpers import SAMPLES, files_in, one_line, save_scene
-from torchsal.methods.base import Detector
+from torchsal.inference.predictor import Predictor
 
 TRUTH = np.zeros((20, 40), bool)
 TRUTH[5:15, 10:20] = True
@@ -98,8 +98,8 @@ def test_a_missing_or_broken_map_gives_no_score(run, tmp_path, spoil):
 
 
 def test_explain_draws_the_one_real_pass(method, options, monkeypatch):
-    passes, trace = [], Detector.trace
-    monkeypatch.setattr(Detector, "trace", lambda *arguments: passes.append(1) or trace(*arguments))
+    passes, trace = [], Predictor.forward_intermediates
+    monkeypatch.setattr(Predictor, "forward_intermediates", lambda *arguments: passes.append(1) or trace(*arguments))
     panels = {
         a.get_title(): a.images[0].get_array()
         for a in torchsal.explain(SAMPLES / "cat.jpg", method, **options(method)).axes

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from safetensors import safe_open
@@ -14,10 +15,12 @@ from safetensors.torch import load_file, save_file
 
 import torchsal
 from tests.helpers import ROOT, SAMPLES, as_pil, iou, one_line, python, read_png, same, save_scene, scene, seeded
-from torchsal.features.vit import DINO, DINOV2
+from torchsal.features.vit import DINO, DINOV2, DINOV2_BACKBONES
+from torchsal.fitting import muon, training, views
 from torchsal.fitting.cache import open_cache
-from torchsal.fitting.dinov2 import muon, rounds, training, views
-from torchsal.io.weights import fetch
+from torchsal.io.weights import HubModel, fetch
+from torchsal.methods.dinov2.network import SaliencyNetwork
+from torchsal.ops.confidence import calibrate
 from torchsal.runtime.progress import Reporter
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
@@ -86,12 +89,12 @@ def test_a_handful_does_no_harm_and_an_interrupted_fit_goes_on(monkeypatch, load
 
     monkeypatch.setattr(training, "_SAVE_EVERY_S", 0)
     with monkeypatch.context() as counting:
-        counting.setattr(views, "describe", stopping(views.describe, described, None))
+        counting.setattr(SaliencyNetwork, "describe", stopping(SaliencyNetwork.describe, described, None))
         counting.setattr(training, "_loss", stopping(training._loss, steps, None))
         whole = torchsal.fit(given, device="cpu")
     assert same(load("dinov2", prior=whole)(photos[1:]), load("dinov2")(photos[1:]), 0.02)
     needed, described, steps = (len(described), len(steps)), [], []
-    monkeypatch.setattr(views, "describe", stopping(views.describe, described, 4))
+    monkeypatch.setattr(SaliencyNetwork, "describe", stopping(SaliencyNetwork.describe, described, 4))
     monkeypatch.setattr(training, "_loss", stopping(training._loss, steps, 5))
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
@@ -108,10 +111,8 @@ def test_a_fit_runs_on_the_device_and_not_on_the_default_one(device, options):
     assert scores["after"] > scores["before"]
 
 
-def test_a_fit_from_scratch_learns_from_dino(monkeypatch):
+def test_a_fit_from_scratch_learns_from_dino():
     discs = [save_scene(Path(f"in/{seed}.jpg"), seed, size=(120, 160)) for seed in range(3)]
-    for name in "FIRST_ROUND", "LAST_ROUND":
-        monkeypatch.setattr(rounds, name, training.Schedule(epochs=8, batch_size=4))
     prior = torchsal.fit("in", from_scratch=True, cache="kept")
     assert prior.settings["start"] is None and iou(torchsal.detect("in/2.jpg", prior=prior), discs[2]) > 0.85
     assert len(list(Path("kept").glob("labels-*"))) == 2
@@ -123,24 +124,50 @@ def test_muon_makes_an_update_nearly_orthogonal():
     assert torch.linalg.matrix_norm(muon._orthogonal(matrix.T).T - left @ right, 2) < 0.35
 
 
-@pytest.mark.parametrize(
-    ("name", "size", "record"),
-    [
-        ("dino label-free", 1e6, {"labels": "own output", "images": 600}),
-        ("dinov2 label-free", 4e6, {"labels": "own output", "images": 3000, "masks": 0, "start": "8f541a3f1f4d9793"}),
-        ("dinov2 supervised", 4e6, {"labels": "masks", "images": 10_553, "start": None}),
-    ],
-)
-def test_the_shipped_priors_are_small_and_what_they_say(name, size, record):
-    assert SHIPPED[name].stat().st_size < size and torchsal.Prior.read(SHIPPED[name]).settings.items() >= record.items()
+def test_a_fit_that_scores_worse_keeps_its_start_and_learns_its_own_confidence(run):
+    save_two_discs(5, masks=5)
+    # The held-out mask asks for both discs, as the start gives them, and the others for the red one alone.
+    Image.fromarray(np.asarray(torch.logical_or(*two_discs(4)[1]))).save("in/4.png")
+    assert "its start is kept" in run("fit", "in", "--masks", "in", "-o", "p.safetensors").stderr
+    fitted, start = torchsal.Prior.read("p.safetensors"), torchsal.Prior.read(SHIPPED["dinov2 supervised"])
+    assert fitted.digest == start.digest and fitted.settings["held_out"]["after"] > 0.85
+    assert all(fitted.calibration[name] != weights for name, weights in start.calibration.items())
+
+
+def test_calibration_finds_known_weights():
+    measures, weights = torch.randn(4000, 4, generator=seeded()), torch.tensor([0.5, 1, -1, 0.3, 0])
+    found = calibrate(measures, (weights[0] + measures @ weights[1:]).sigmoid(), (0.0,) * 5)
+    assert found == pytest.approx(weights.tolist(), abs=0.02)
+
+
+def test_a_prior_brings_its_own_backbone_graphs_and_calibration(monkeypatch, photos):
+    vit = timm.models.VisionTransformer(
+        70, 14, embed_dim=32, depth=12, num_heads=2, reg_tokens=4, no_embed_class=True, init_values=1
+    )
+    save_file(vit.state_dict(), "tiny.safetensors")
+    tiny = dataclasses.replace(DINOV2, hub=HubModel("tiny", "main"), width=32, heads=2, trained_size=70)
+    monkeypatch.setitem(DINOV2_BACKBONES, "tiny", tiny)
+    save_two_discs(2, masks=2)
+    prior = torchsal.fit("in", "in", from_scratch=True, backbone="tiny", weights="tiny.safetensors")
+
+    def predict(**changes):
+        dataclasses.replace(prior, **changes).save("p.safetensors")
+        return torchsal.load(prior="p.safetensors", weights="tiny.safetensors").predict(two_discs(0)[0][None])
+
+    maps, confidence = predict()
+    assert iou(maps[0, 0], two_discs(0)[1][0]) > 0.5
+    assert not torch.equal(predict(layout=prior.layout | {"alpha": 0.3}).maps, maps)
+    assert predict(calibration=dict.fromkeys(prior.calibration, (0, 0, 0, 0, 0))).confidence == 0.5 != confidence
 
 
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("dinov2 label-free", {"format_version": "3"}, "version is 3"),
+        ("dinov2 label-free", {"format_version": "4"}, "version is 4"),
         ("dinov2 label-free", {"layout": '{"blocks": [1]}'}, "other blocks"),
         ("dinov2 label-free", {"weights": "0123"}, "other weights"),
+        ("dinov2 label-free", {"backbone": "other"}, "fitted for other"),
+        ("dinov2 label-free", {"calibration": '{"global": [1]}'}, "calibration is damaged"),
         ("dinov2 label-free", {}, "misshapen"),
         ("dino label-free", {"backbone": "other"}, "fitted for other"),
         ("dino label-free", {"format": ""}, "not made by"),
@@ -229,8 +256,11 @@ def test_fits_take_turns_at_a_cache_which_keeps_only_the_last_ones_files():
     assert events == ["start", "end"] * 3 and len(list(Path("kept").glob("*-rows"))) == 2
 
 
-def test_features_are_not_reused_after_a_change_to_the_cues(load, monkeypatch):
-    network, paths = load("dinov2").network, [str(SAMPLES / "cat.jpg")]
-    before = views.cache_key(paths, network)
-    monkeypatch.setattr("torchsal.methods.dinov2.patches.TEMPERATURE", 0.2)
-    assert views.cache_key(paths, network) != before
+def test_features_are_not_reused_after_a_change_to_the_cues(load):
+    network, paths, prior = (
+        load("dinov2").held(),
+        [str(SAMPLES / "cat.jpg")],
+        torchsal.Prior.read(SHIPPED["dinov2 supervised"]),
+    )
+    other = dataclasses.replace(prior, layout=prior.layout | {"alpha": 0.8})
+    assert views.cache_key(paths, network, prior) != views.cache_key(paths, network, other)

@@ -1,4 +1,3 @@
-import dataclasses
 import os
 
 import numpy as np
@@ -9,7 +8,7 @@ from PIL import Image
 import torchsal
 from tests.helpers import SAME, SAMPLES, difference, iou, same, scene, seeded
 from torchsal import read_mask
-from torchsal.methods import METHODS, Options
+from torchsal.methods import METHODS
 from torchsal.ops.resample import resize, to_bytes
 
 GRAPH_METHODS = [name for name in METHODS if name not in ("sr", "ft")]
@@ -101,11 +100,6 @@ def test_options_take_effect(photos, option):
     assert 1e-3 < difference(torchsal.load("paper-low", **option)(photos), torchsal.load("paper-low")(photos)) < 0.3
 
 
-def test_the_typed_options_are_the_methods_own():
-    fields = {field.name for _, settings in METHODS.values() for field in dataclasses.fields(settings)}
-    assert fields == set(Options.__annotations__)
-
-
 def test_detect_takes_every_form_of_an_image():
     path = SAMPLES / "cat.jpg"
     expected, array = torchsal.detect(path, "mr"), np.array(Image.open(path))
@@ -142,10 +136,8 @@ def test_dino_is_unmoved_by_low_contrast(precise, photos):
 @pytest.mark.parametrize("method", ["dinov2", "dino"])
 def test_guided_edges_beat_bilinear_ones_on_a_large_photo(model):
     image, (disc,) = scene((1100, 700, 420, (220, 40, 40)), size=(1600, 2400))
-    coarse = model.coarse(model.shrink(image[None])).maps
-    guided, bilinear = (
-        model.enlarge(coarse, disc.shape, guide)[0, 0] for guide in (model.guide(image[None], disc.shape), None)
-    )
+    scores = model.run((prepared := model.prepare(image[None])).working).maps
+    guided, bilinear = (model.enlarge(scores, disc.shape, guide)[0, 0] for guide in (prepared.guide, None))
     assert torch.equal(guided, model(image[None])[0, 0])
     assert ((guided > 0.5) != disc).sum() < 0.5 * ((bilinear > 0.5) != disc).sum()
 

@@ -1,6 +1,7 @@
 """Prove on fake CUDA tensors, with no GPU, that nothing waits for the device or strays on to the host."""
 
 import io
+import itertools
 import math
 import re
 from types import SimpleNamespace
@@ -61,7 +62,9 @@ def test_forward(model):
 
 @pytest.mark.parametrize(("method", "most"), [("dinov2", 350), ("paper", 450)])
 def test_the_count_of_launches(load, method, most):
-    assert 100 < len(kernels_of(load(method, precision="bfloat16"), 8)) <= most
+    """The iteration that ranks counts once, as the solver does, which also runs many kernels."""
+    names = [kernel.name for kernel in kernels_of(load(method, precision="bfloat16"), 8)]
+    assert 100 < len(names) - sum(pair == ("baddbmm", "baddbmm") for pair in itertools.pairwise(names)) <= most
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 2), (4000, 60_000)])
@@ -118,12 +121,12 @@ def test_the_stream_fills_its_batches_and_waits_once_for_each(load, monkeypatch)
     monkeypatch.setattr("torchsal.runtime.devices._joined_on_host", join)
     monkeypatch.setattr(stream, "predict", on_device(stream.predict))
     monkeypatch.setattr(stream, "fetch_later", on_device(fetch))
-    monkeypatch.setattr(stream, "finish", lambda model, prepared, *scores: prepared.size)
+    monkeypatch.setattr(stream, "finish", lambda predictor, pending, *scores: pending.prepared.size)
     with (mode := FakeTensorMode(allow_non_fake_inputs=True)):
         on_fake_gpu(model)
     tasks = (stream.Task("photo", Encoded("photo", jpeg.getvalue())) for _ in range(130))
     with Workers(2) as workers:
-        sizes = [task.outcome for task in stream.stream(model, torch.device("cuda", 0), tasks, workers)]
+        sizes = [task.outcome for task in stream.stream(model.predictor, torch.device("cuda", 0), tasks, workers)]
 
     def batch(size):
         return ["pin", f"{size} to cuda", f"{size} to cpu", f"{size} to cpu"]

@@ -10,6 +10,7 @@ from torch.autograd import gradcheck
 import torchsal
 from benchmarks import reference
 from tests.helpers import seeded
+from torchsal.ops.ranking import propagate
 
 
 def random_graph(nodes, seed=0):
@@ -105,3 +106,13 @@ def test_the_subspace_converges_on_a_flat_spectrum():
         torch.from_numpy(PCA(20, svd_solver="full").fit_transform(features[0])),
     )
     assert (torch.pdist(ours) - torch.pdist(exact)).norm() < 0.003 * torch.pdist(exact).norm()
+
+
+@pytest.mark.parametrize("alpha", [0.5, 0.9, 0.95])
+@pytest.mark.parametrize("sharpness", [1, 30])
+def test_iteration_in_float32_is_the_solve(alpha, sharpness):
+    weights = (torch.rand(2, 60, 60, generator=seeded()) * sharpness).exp()
+    weights = (weights + weights.mT) * (1 - torch.eye(60))
+    seeds = torch.rand(2, 60, 3, generator=seeded(1)).round()
+    ranks = propagate(weights / weights.sum(-1, keepdim=True), seeds, alpha)
+    torch.testing.assert_close(ranks, torchsal.Ranker(weights, alpha).average(seeds).float(), atol=3e-5, rtol=0)

@@ -1,4 +1,4 @@
-"""What users stored with torchsal 0.1.0 still opens. released/ holds what that release gave."""
+"""What users stored with torchsal 0.1.0 and 0.2.0 still opens. released/ holds what those gave."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import torchsal
@@ -35,6 +36,18 @@ def test_a_prior_of_format_1_saves_as_the_present_one(tmp_path):
     new = torchsal.Prior.read(tmp_path / "new.safetensors")
     assert (new.digest, new.settings, new.layout) == (old.digest, old.settings, old.layout)
     assert torchsal.load(prior=new).name == "dino"
+
+
+@pytest.mark.parametrize(("method", "column"), [("dinov2", 0), ("dinov2-fine", 1)])
+def test_a_prior_of_format_2_gives_the_maps_and_confidences_it_gave(tmp_path, photos, method, column):
+    """The shipped head is that of 0.2.0, so its weights and the metadata of that release make such a file."""
+    released = json.loads((RELEASED / "prior-0.2.0.json").read_text())
+    tensors = load_file(ROOT / "torchsal/methods/dinov2/supervised.safetensors")
+    save_file({name: tensors[name] for name in released["tensors"]}, tmp_path / "old.safetensors", released["metadata"])
+    model = torchsal.load(method, prior=tmp_path / "old.safetensors", precision="float32")
+    maps, confidence = model.predict(photos, size=96)
+    assert same(maps[:, 0].flatten(0, 1), read_png(RELEASED / "dinov2-maps.png").chunk(2, 1)[column] / 255)
+    assert confidence.tolist() == pytest.approx(released["confidence"][column], abs=0.01)
 
 
 def checkpoint(method):

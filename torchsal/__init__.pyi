@@ -12,12 +12,12 @@ from .features.spectral import spectral_residual as spectral_residual
 from .features.texture import lbp as lbp
 from .features.texture import log_gabor as log_gabor
 from .fitting.fit import fit as fit
+from .inference.models import load as load
 from .inference.single import cutout as cutout
 from .inference.single import detect as detect
 from .inference.single import find_objects as find_objects
 from .io.images import read_image as read_image
 from .io.masks import read_mask as read_mask
-from .methods import load as load
 from .methods.prior import Prior as Prior
 from .ops.crops import crop_around_object as crop_around_object
 from .ops.crops import smart_crop as smart_crop

@@ -1,6 +1,6 @@
 """The errors whose message alone tells a user what to change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -29,6 +29,11 @@ def require(condition: bool, message: str) -> None:
     """Refuse an argument that breaks a condition."""
     if not condition:
         raise UsageError(message)
+
+
+def check_choice(option: str, value: str, choices: Iterable[str]) -> None:
+    """Refuse a value that an option does not take."""
+    require(value in choices, f"{option} takes {', '.join(choices)}, not {value!r}")
 
 
 def reason(error: BaseException) -> str:

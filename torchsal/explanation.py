@@ -7,7 +7,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from torchsal.inference.models import cached_model
+from torchsal.inference.models import cached_predictor
 from torchsal.inference.photos import finish, prepare
 from torchsal.io.images import ImageLike
 from torchsal.methods import Options
@@ -33,17 +33,17 @@ def explain(image: ImageLike, method: str | None = None, device: Device = None, 
         ['photo', 'residual', 'result']
     """
     device = choose_device(device)
-    model = cached_model(method, device, options)
-    prepared = prepare(model, image, keep_photo=True)
-    stages = model.trace(prepared.working.to(device))
-    result = finish(model, prepared, stages.pop("map")[0], stages.pop("confidence")[0])
+    predictor = cached_predictor(method, device, options)
+    pending = prepare(predictor, image, keep_photo=True)
+    prepared, output = pending.prepared, predictor.forward_intermediates(pending.prepared.working.to(device))
+    result = finish(predictor, pending, output.scores[0], output.confidence[0])
     assert result.photo is not None
     height, width = prepared.size
 
     shown = min(height, _LONGEST_SIDE), min(width, _LONGEST_SIDE)
     panels = [
         ("photo", resize(result.photo.pixels[None], shown)[0].cpu() / 255),
-        *_panels({name: stage.cpu() for name, stage in stages.items()}, prepared.working[0].cpu() / 255),
+        *_panels({name: stage.cpu() for name, stage in output.intermediates.items()}, prepared.working[0].cpu() / 255),
         ("result", resize(result.saliency[None, None], shown)[0].cpu()),
     ]
     columns, shape = min(len(panels), _COLUMNS), min(max(height / width, 0.4), 2)
@@ -79,6 +79,6 @@ def _panels(stages: Stages, working: Tensor) -> Iterator[tuple[str, Tensor]]:
         elif nodes.shape[-1] > 3:
             views = {name: rescale(pca_lowrank(nodes, 3))}
         else:
-            views = {name: nodes if name.endswith(("prior", "window", "chance", "refined")) else rescale(nodes)}
+            views = {name: nodes if name.endswith(("prior", "window", "probability", "refined")) else rescale(nodes)}
         for title, view in views.items():
             yield title, view[0, places, : 3 if view.shape[-1] == 3 else 1].permute(2, 0, 1)

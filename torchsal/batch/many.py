@@ -12,7 +12,7 @@ from torch import Tensor
 from torchsal.batch.inputs import Finder
 from torchsal.batch.members import photos_in
 from torchsal.errors import OnError, TorchsalError, raise_error
-from torchsal.inference.models import cached_model
+from torchsal.inference.models import cached_predictor
 from torchsal.inference.stream import Task, stream
 from torchsal.io.images import ImageLike, snapshot
 from torchsal.io.shards import is_shard
@@ -54,7 +54,7 @@ def detect_all(
         ['astronaut.jpg', 'cat.jpg', 'coffee.jpg', 'rocket.jpg']
     """
     device = choose_device(device)
-    model, stopped = cached_model(method, device, options), []
+    predictor, stopped = cached_predictor(method, device, options), []
 
     def tasks() -> Iterator[Task]:
         try:
@@ -64,7 +64,7 @@ def detect_all(
             stopped.append(error)
 
     with Workers(workers) as pool:
-        for task in stream(model, device, tasks(), pool, batch_size):
+        for task in stream(predictor, device, tasks(), pool, batch_size):
             if task.error is not None:
                 on_error(task.name if task.index is None else task.index, task.error)
             else:

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,20 +16,30 @@ from torchsal.batch import upkeep
 from torchsal.batch.corrections import FILE_NAME, Corrections
 from torchsal.batch.destination import Destination
 from torchsal.batch.hint_files import HintsByName, hints_for
-from torchsal.batch.inputs import Finder, Inputs
+from torchsal.batch.inputs import Finder
 from torchsal.batch.naming import Job, name_outputs
 from torchsal.batch.roots import remember_roots
 from torchsal.batch.shard_outputs import write_shard
 from torchsal.batch.tasks import Saving, SavingFile
 from torchsal.errors import FileError, TorchsalError, require
 from torchsal.inference.hints import Hints
+from torchsal.inference.predictor import Predictor
 from torchsal.inference.stream import Task, stream
 from torchsal.io.shards import is_shard, shard_stem
-from torchsal.io.writing import NOTES, check_writable, clear_partials, is_disk_full
-from torchsal.methods.base import Detector
+from torchsal.io.writing import (
+    NOTES,
+    check_output_file,
+    check_writable,
+    clear_partials,
+    is_disk_full,
+    only_over,
+    write_file,
+)
 from torchsal.runtime.progress import Reporter
 from torchsal.runtime.threads import Workers
 from torchsal.runtime.torchrun import gather, own_share
+
+_REPORT_SUFFIXES = ".jsonl", ".json", ".ndjson", ".log", ".txt", ""
 
 
 @dataclass
@@ -56,12 +67,22 @@ class Run:
         destination: Where the outputs go, and which.
         reporter: Shows progress and failures.
         hints: A file of hints, which join the folder's corrections; or hints for the only photo, for this run alone.
+        report: A file to list the failures in.
     """
 
     def __init__(
-        self, inputs: Inputs, destination: Destination, reporter: Reporter, hints: Path | Hints | None = None
+        self,
+        inputs: Sequence[str | Path],
+        destination: Destination,
+        reporter: Reporter,
+        hints: Path | Hints | None = None,
+        report: Path | None = None,
     ) -> None:
         self.destination, self.reporter, self.summary = destination, reporter, Summary()
+        self.report, self.report_guard = report, only_over("report", destination.overwrite)
+        if report is not None:
+            kept = [destination.folder / FILE_NAME, *([hints] if isinstance(hints, Path) else [])]
+            check_output_file(report, _REPORT_SUFFIXES, self.report_guard, [*inputs, *kept])
         self.unplanned: list[tuple[str, TorchsalError]] = []
 
         def defer(path: str, error: TorchsalError) -> None:
@@ -84,15 +105,18 @@ class Run:
         check_writable(destination.folder)
 
     def finish(
-        self, model: Detector, device: torch.device, batch_size: int | None = None, workers: int | None = None
+        self, predictor: Predictor, device: torch.device, batch_size: int | None = None, workers: int | None = None
     ) -> Summary | None:
         """Do all that is not done yet. Under torchrun, only the first process gets a summary: that of all."""
-        self.destination.follow(model.recipe())
+        if self.one_off or any(self.new_hints.values()):
+            predictor.require_hints()
+        self.reporter.say(f"{predictor.name} on {device} in {predictor.precision}, files: {len(self.jobs)}")
+        self.destination.follow(predictor.recipe())
         self.tidy()
         is_corrected = any(map(self.hints_of, self.all_jobs))
         require(
-            "hints" in model.takes or not is_corrected,
-            f"{model.name} takes no hints, so it would undo {FILE_NAME}: choose another method or folder",
+            "hints" in predictor.takes or not is_corrected,
+            f"{predictor.name} takes no hints, so it would undo {FILE_NAME}: choose another method or folder",
         )
         for path, error in own_share(self.unplanned):
             self.fail(path, error)
@@ -101,7 +125,7 @@ class Run:
         with Workers(workers) as pool:
 
             def through(tasks: Iterable[Task], total: int | None) -> Iterator[Any]:
-                return self.reporter.track(stream(model, device, tasks, pool, batch_size), "detecting", total)
+                return self.reporter.track(stream(predictor, device, tasks, pool, batch_size), "detecting", total)
 
             work = self.outstanding(pool)
             files = [(job, kinds) for job, kinds in work if kinds != ["shard"]]
@@ -110,12 +134,14 @@ class Run:
             for job in (job for job, kinds in work if kinds == ["shard"]):
                 self.write_shard(job, functools.partial(through, total=None))
 
-        parts = gather(dataclasses.asdict(self.summary))
-        return (
-            Summary(**{key: sum((part[key] for part in parts[1:]), start) for key, start in parts[0].items()})
-            if parts
-            else None
-        )
+        if not (parts := gather(dataclasses.asdict(self.summary))):
+            return None
+        summary = Summary(**{key: sum((part[key] for part in parts[1:]), start) for key, start in parts[0].items()})
+        if self.report is not None:
+            write_file(
+                self.report, "".join(json.dumps(line) + "\n" for line in summary.failures).encode(), self.report_guard
+            )
+        return summary
 
     def tidy(self) -> None:
         """Store new corrections, let those and the outputs follow renamed photos, and clear what is left over."""
@@ -176,16 +202,8 @@ class Run:
 
     def file_task(self, job: Job, kinds: list[str]) -> Task:
         """Describe the work on one file."""
-        return SavingFile(
-            job.source.path,
-            job.source.path,
-            self.hints_of(job),
-            self.destination.needs_photo,
-            destination=self.destination,
-            kinds=kinds,
-            job=job,
-            one_off=self.one_off is not None,
-        )
+        given = job.source.path, job.source.path, self.hints_of(job), self.destination.needs_photo
+        return SavingFile(*given, destination=self.destination, kinds=kinds, job=job, one_off=bool(self.one_off))
 
     def write_shard(self, job: Job, detect: Callable[[Iterable[Task]], Iterable[Any]]) -> None:
         """Write one shard's outputs. Its photos count only once it is whole."""

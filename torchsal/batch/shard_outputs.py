@@ -37,18 +37,8 @@ def write_shard(
 
         def tasks() -> Iterator[SavingMember]:
             for name, stem, image, error, digest in photos_in(path):
-                task = SavingMember(
-                    f"{path}/{name}",
-                    image,
-                    corrections.of(f"{prefix}/{name}"),
-                    destination.needs_photo,
-                    error,
-                    destination=destination,
-                    kinds=[],
-                    content=digest,
-                    member=name,
-                    stem=stem,
-                )
+                given = f"{path}/{name}", image, corrections.of(f"{prefix}/{name}"), destination.needs_photo, error
+                task = SavingMember(*given, destination=destination, content=digest, member=name, stem=stem)
                 endings = destination.endings.items()
                 task.kinds = [kind for kind, ending in endings if earlier.stamps.get(stem + ending) != task.stamp(kind)]
                 task.replaces = any(stem + destination.endings[kind] in earlier.stamps for kind in task.kinds)

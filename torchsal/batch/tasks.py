@@ -20,7 +20,7 @@ class Saving(Task):
     """A photo, some kinds of whose outputs a worker renders."""
 
     destination: Destination
-    kinds: list[str]
+    kinds: list[str] = field(default_factory=list)
     content: str = ""
     replaces: bool = False
     is_empty: bool = False

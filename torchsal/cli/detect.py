@@ -1,21 +1,16 @@
-"""`torchsal detect` and `torchsal explain`."""
+"""`torchsal detect`, `torchsal explain` and `torchsal onnx`."""
 
-import json
-import os
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 import torchsal
 from torchsal.cli import options
-from torchsal.cli.options import check_choice, split
+from torchsal.cli.options import split
 from torchsal.errors import printable, require
 from torchsal.runtime.progress import Reporter
-
-_FORMAT_OF = {".png": "png", ".webp": "webp", ".jpg": "jpg", ".jpeg": "jpg"}
-_OTHER_FILES = ".json", ".pdf", ".psd", ".svg", ".tar", ".zip"
 
 
 def detect(
@@ -53,64 +48,23 @@ def detect(
       torchsal detect photos -o labels --save objects --hints hints.jsonl
       torchrun --nproc-per-node 4 -m torchsal detect shards -o maps
     """
-    from torchsal.batch.corrections import FILE_NAME
-    from torchsal.batch.destination import Destination
-    from torchsal.batch.inputs import is_list
-    from torchsal.batch.rendering import KINDS, Style
+    from torchsal.batch.choices import choose_destination
     from torchsal.batch.run import Run
-    from torchsal.inference.cutouts import as_colour
     from torchsal.inference.hints import Hints
-    from torchsal.io.encoding import Format
-    from torchsal.io.finding import check_input, has_image_suffix
-    from torchsal.io.shards import is_shard
-    from torchsal.io.writing import check_output_file, only_over, write_file
+    from torchsal.inference.models import load_predictor
     from torchsal.methods import resolve
     from torchsal.runtime.devices import claim_device
 
-    for_cutouts = background is not None or crop
-    kinds = list(dict.fromkeys(split(save) or ["cutout" if for_cutouts else "map"]))
-    for kind in kinds:
-        check_choice("--save", kind, KINDS)
-    require("cutout" in kinds or not for_cutouts, "--background and --crop are for cutouts: add --save cutout")
-    require(0 <= threshold <= 1, f"--threshold must be from 0 to 1, not {threshold}")
-    said = Hints.of([text.split(",") for text in click or ()], box and box.split(","))
-    require(said is None or hints is None, "give --hints, or else --click and --box")
-
-    folder, file_name = Path(output), None
-    is_photo = len(inputs) == 1 and os.path.isfile(inputs[0]) and not (is_list(inputs[0]) or is_shard(inputs[0]))
-    suffix = os.path.splitext(output)[1].lower()
-    if (has_image_suffix(output) or suffix in _OTHER_FILES) and not folder.is_dir():
-        advice = "or end a folder's name with /"
-        require(suffix in _FORMAT_OF, f"cannot write {suffix} files: give {', '.join(_FORMAT_OF)}, {advice}")
-        if len(inputs) == 1 and not os.path.isdir(inputs[0]):
-            check_input(inputs[0], "file")
-        require(is_photo, f"{output} holds one picture: give one photo, {advice}")
-        named = _FORMAT_OF[suffix]
-        require(
-            len(kinds) == 1 and kinds != ["objects"],
-            f"{output} holds one picture: give a folder for {', '.join(kinds)}",
-        )
-        require(form in (None, named), f"{output} does not end as --format {form} does")
-        folder, file_name, form = folder.parent, folder.name, named
-    chosen_form: Any = form or "png"
-    check_choice("--format", chosen_form, get_args(Format))
-    style = Style(chosen_form, threshold, as_colour(background), margin if crop else None)
-
+    destination = choose_destination(
+        inputs, output, split(save), form, threshold, background, margin if crop else None, overwrite
+    )
+    one_off = Hints.of([text.split(",") for text in click or ()], box and box.split(","))
+    require(one_off is None or hints is None, "give --hints, or else --click and --box")
     given: Any = {"weights": weights, "backbone": backbone, "prior": prior, "precision": precision, "compile": compile}
-    method, _ = resolve(method, given)
-    chosen, reporter, reports = claim_device(device), Reporter(), only_over("report", overwrite)
-    if report is not None:
-        suffixes = ".jsonl", ".json", ".ndjson", ".log", ".txt", ""
-        check_output_file(report, suffixes, reports, [*inputs, folder / FILE_NAME, *filter(None, [hints])])
-    run = Run(inputs, Destination(folder, kinds, style, overwrite, file_name), reporter, said or hints)
-    model = torchsal.load(method, **given).to(chosen)
-    if run.one_off or any(run.new_hints.values()):
-        model.require_hints()
-    reporter.say(f"{method} on {chosen} in {model.precision}, files: {len(run.jobs)}")
-    if (summary := run.finish(model, chosen, batch_size, workers)) is None:
+    method, chosen = resolve(method, given)[0], claim_device(device)
+    run = Run(inputs, destination, Reporter(), one_off or hints, report)
+    if (summary := run.finish(load_predictor(method, chosen, given), chosen, batch_size, workers)) is None:
         return
-    if report is not None:
-        write_file(report, "".join(json.dumps(failure) + "\n" for failure in summary.failures).encode(), reports)
     print(printable(f"{summary}: {output}"))
     raise typer.Exit(1 if summary.failures else 0)
 
@@ -138,4 +92,23 @@ def explain(
     check_output_file(output, SUFFIXES, guard, [image])
     given: Any = {"weights": weights, "backbone": backbone, "prior": prior}
     save_figure(torchsal.explain(image, method, device, **given), output, "explanation", guard)
+    print(printable(output))
+
+
+def onnx(
+    output: Annotated[Path, Option("--output", "-o", help="The .onnx file to write.")],
+    method: Annotated[str | None, Option(help="dinov2 (the default), dinov2-fast or dinov2-fine.")] = None,
+    prior: options.Prior = None,
+    weights: options.Weights = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Write a method as one ONNX file: uint8 photos of any size in, maps and confidences out.
+
+    \b
+    Example:
+      torchsal onnx -o model.onnx --method dinov2-fast
+    """
+    from torchsal.deployment import export_onnx
+
+    export_onnx(output, method, {"prior": prior, "weights": weights}, overwrite)
     print(printable(output))

@@ -7,8 +7,8 @@ from typing import Annotated, Any, get_args
 from typer import Argument, Option
 
 from torchsal.cli import options
-from torchsal.cli.options import check_choice, split
-from torchsal.errors import require
+from torchsal.cli.options import split
+from torchsal.errors import check_choice, require
 from torchsal.runtime.progress import Reporter
 
 

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import torchsal
 from torchsal.cli import options
-from torchsal.errors import printable
+from torchsal.errors import check_choice, printable
 
 
 def fit(
@@ -19,6 +19,7 @@ def fit(
     from_scratch: Annotated[
         bool, Option("--from-scratch", help="Start from nothing. It needs thousands of photos.")
     ] = False,
+    backbone: Annotated[str | None, Option(help="From scratch: the hub name of another DINOv2 than ViT-S.")] = None,
     cache: Annotated[Path | None, Option(help="Keep the features in this folder, for later fits too.")] = None,
     max_images: Annotated[int | None, Option(min=1, help="Sample a larger set evenly.")] = None,
     mask_kind: options.MaskKind = "auto",
@@ -38,10 +39,16 @@ def fit(
     from torchsal.io.writing import check_output_file, only_over
     from torchsal.runtime.devices import claim_device
 
-    options.check_choice("--mask-kind", mask_kind, get_args(MaskKind))
+    check_choice("--mask-kind", mask_kind, get_args(MaskKind))
     check_output_file(output, (".safetensors",), only_over("prior", overwrite), filter(None, [weights]))
     failures = options.Failures()
-    start: Any = {"method": method, "prior": prior, "from_scratch": from_scratch, "weights": weights}
+    start: Any = {
+        "method": method,
+        "prior": prior,
+        "from_scratch": from_scratch,
+        "backbone": backbone,
+        "weights": weights,
+    }
     reading: Any = {"max_images": max_images, "mask_kind": mask_kind, "workers": workers, "cache": cache}
     fitted = torchsal.fit(
         images, masks, device=claim_device(device), on_error=failures, progress=True, **start, **reading

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from torchsal.errors import TorchsalError, require
+from torchsal.errors import TorchsalError
 from torchsal.runtime.progress import Reporter
 
 Inputs = Annotated[list[str], Argument(help="Image files, folders, .txt files that list paths, and .tar shards.")]
@@ -21,7 +21,7 @@ Method = Annotated[
 Weights = Annotated[Path | None, Option(help="A local .pth or .safetensors file, in place of the download.")]
 Backbone = Annotated[str | None, Option(help="vgg19 (the default) or vgg16, for the paper's methods.")]
 Prior = Annotated[str | None, Option(help="label-free (the default), supervised, or a file made by `torchsal fit`.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default, the GPU if there is one.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default, a CUDA GPU if there is one.")]
 Workers = Annotated[
     int | None, Option(min=1, max=256, help="Threads for files. By default, one for each core, up to 16.")
 ]
@@ -32,11 +32,6 @@ MaskKind = Annotated[str, Option(help="auto, ids or graded: what the masks' valu
 def split(values: Iterable[str] | None) -> list[str]:
     """Take an option that is repeated, or that holds several values between commas."""
     return [part.strip() for value in values or () for part in value.split(",")]
-
-
-def check_choice(option: str, value: str, choices: Iterable[str]) -> None:
-    """Refuse a value that an option does not take."""
-    require(value in choices, f"{option} takes {', '.join(choices)}, not {value!r}")
 
 
 class Failures:

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 import torchsal
-from torchsal.cli.detect import detect, explain
+from torchsal.cli.detect import detect, explain, onnx
 from torchsal.cli.evaluate import evaluate
 from torchsal.cli.fit import fit
 from torchsal.cli.labelling import export, review
@@ -16,7 +16,7 @@ from torchsal.errors import TorchsalError, UsageError, reason
 from torchsal.runtime.progress import Reporter
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in detect, review, export, evaluate, explain, fit:
+for command in detect, review, export, evaluate, explain, fit, onnx:
     app.command()(command)
 
 
@@ -42,6 +42,7 @@ def overview(
       torchsal evaluate masks maps
       torchsal explain cat.jpg -o steps.png
       torchsal fit photos -o prior.safetensors
+      torchsal onnx -o model.onnx
     """
 
 

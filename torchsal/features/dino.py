@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.features.network import Precision
-from torchsal.features.vit import DINO, DINOV2, ViT
+from torchsal.features.vit import DINO, DINOV2, Architecture, ViT
 from torchsal.ops.precision import full_precision
 from torchsal.runtime.private import PackedLinear, cpu_has_int8_linear
 
@@ -37,10 +37,15 @@ class DinoKeys(ViT):
 
 
 class DinoV2Tokens(ViT):
-    """The tokens of DINOv2 ViT-S/14 with registers. The arguments are those of `ViT`."""
+    """The tokens of a DINOv2, by default ViT-S/14 with registers. The arguments are those of `ViT`."""
 
-    def __init__(self, sizes: tuple[int, ...] = (280,), weights: str | os.PathLike[str] | None = None) -> None:
-        super().__init__(DINOV2, sizes, weights)
+    def __init__(
+        self,
+        sizes: tuple[int, ...] = (280,),
+        weights: str | os.PathLike[str] | None = None,
+        architecture: Architecture = DINOV2,
+    ) -> None:
+        super().__init__(architecture, sizes, weights)
 
     def set_precision(self, precision: Precision, compiled: bool) -> None:
         """On CPUs without bfloat16, run the blocks' linear layers in int8. With it, they would gain nothing."""
@@ -62,9 +67,9 @@ class DinoV2Tokens(ViT):
             attending: The blocks whose attention to take.
 
         Returns:
-            In float32 and through the final norm, the patches, (B, N, len(depths), 384), and the last of those
-            blocks' class token, (B, 1, 384). Then each head's attention from the class token to the patches,
-            (B, N, 6 x len(attending)), which sums to 1 over them.
+            In float32 and through the final norm, the patches, (B, N, len(depths), C), and the last of those
+            blocks' class token, (B, 1, C). Then each head's attention from the class token to the patches,
+            (B, N, heads x len(attending)), which sums to 1 over them.
         """
         states = self.states(images, max(depths + attending))
         tokens = self.norm(torch.stack([states[depth] for depth in depths], dim=2)).float()

@@ -1,6 +1,6 @@
 """What the pretrained networks share."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ def network_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     elif device.type == "cuda":
         fast = torch.cuda.is_available() and torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        fast = cpu_has_bfloat16()
+        fast = device.type == "cpu" and cpu_has_bfloat16()
     return torch.bfloat16 if fast else torch.float32
 
 
@@ -46,6 +46,10 @@ class Network(nn.Module):
     def precision(self) -> str:
         """The name of what the layers run in."""
         return str(self.dtype).removeprefix("torch.") + " and int8" * self.int8
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in evaluation mode, since it is frozen."""
+        return super().train(False)
 
     def set_precision(self, precision: Precision, compiled: bool) -> None:
         """Take the precision that suits the present device."""

@@ -1,5 +1,6 @@
 """Self-supervised vision transformers, each described as data."""
 
+import dataclasses
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,16 @@ DINOV2 = Architecture(
     layer_scale=True,
     final_norm=True,
 )
+DINOV2_BASE = dataclasses.replace(
+    DINOV2,
+    name="DINOv2 ViT-B/14 with registers",
+    hub=HubModel("timm/vit_base_patch14_reg4_dinov2.lvd142m", "3b06466a5548c52b8b98822e1390987695fcbf82"),
+    digests=(),
+    width=768,
+    heads=12,
+)
+DINOV2_BACKBONES = {architecture.hub.repository: architecture for architecture in (DINOV2, DINOV2_BASE)}
+"""What a prior of the `dinov2` methods may name."""
 
 
 class Block(nn.Module):

@@ -1,26 +1,30 @@
 """Fit a prior, for either family of methods."""
 
+import dataclasses
 import os
 
 import torch
 
 from torchsal.batch.inputs import Inputs
 from torchsal.errors import OnError, raise_error, require
-from torchsal.features.dino import DinoV2Tokens
+from torchsal.features.vit import DINOV2_BACKBONES
 from torchsal.fitting.cache import open_cache
-from torchsal.fitting.dino.rounds import MOST_PHOTOS, fit_dino
-from torchsal.fitting.dinov2.pictures import SIDE
-from torchsal.fitting.dinov2.rounds import Fit
-from torchsal.fitting.dinov2.views import SMALL_SIDE, Store, cache_key
 from torchsal.fitting.photos import choose_photos
+from torchsal.fitting.rounds import Fit
+from torchsal.fitting.views import Store, cache_key, load_for_views
 from torchsal.io.truth import MaskKind
 from torchsal.methods import resolve
-from torchsal.methods.dinov2.head import LAYOUT, Head
+from torchsal.methods.dino.head import Heads
+from torchsal.methods.dinov2.head import Head
+from torchsal.methods.dinov2.layout import Layout
 from torchsal.methods.learned import LearnedSettings
 from torchsal.methods.prior import Prior, PriorLike, find_prior
 from torchsal.runtime.devices import Device, choose_device, ignoring_default_device, working_on
 from torchsal.runtime.progress import Reporter
 from torchsal.runtime.threads import Workers
+
+_MOST_PHOTOS_FOR_DINO = 600
+"""Its small heads gain nothing from more."""
 
 PathLike = str | os.PathLike[str]
 
@@ -33,6 +37,7 @@ def fit(
     method: str | None = None,
     prior: PriorLike | None = None,
     from_scratch: bool = False,
+    backbone: str | None = None,
     weights: PathLike | None = None,
     device: Device = None,
     max_images: int | None = None,
@@ -50,7 +55,8 @@ def fit(
         method: The prior serves this method's family. That of `dino` always starts from nothing.
         prior: Where to start. By default "supervised" with masks, and "label-free" without.
         from_scratch: Start from nothing, which needs thousands of photos. Without masks, `dino` is the teacher.
-        weights: A local copy of the network's weights.
+        backbone: For a fit from scratch, the hub name of another DINOv2 than ViT-S.
+        weights: A local copy of the backbone's weights.
         device: Where to run. By default, the GPU if there is one.
         max_images: A larger set is sampled evenly. By default all are taken, or 600 for `dino`.
         mask_kind: As for `read_mask`.
@@ -65,10 +71,15 @@ def fit(
     """
     method, settings = resolve(method, {"prior": prior} if method is None else {})
     require(isinstance(settings, LearnedSettings), f"{method} has no prior: fit one for dinov2 or dino")
-    is_dino = not method.startswith("dinov2")
-    require(prior is None or not (from_scratch or is_dino), "this fit starts from nothing, so it takes no prior")
+    family = method.partition("-")[0]
+    from_scratch |= family == "dino"
+    require(prior is None or not from_scratch, "this fit starts from nothing, so it takes no prior")
+    require(
+        backbone is None or (from_scratch and family == "dinov2"), "only a fit of dinov2 from scratch takes a backbone"
+    )
+    require(backbone in (None, *DINOV2_BACKBONES), f"the backbone must be one of {', '.join(DINOV2_BACKBONES)}")
     device, reporter = choose_device(device), Reporter(quiet=not progress)
-    most = MOST_PHOTOS if is_dino and max_images is None else max_images
+    most = _MOST_PHOTOS_FOR_DINO if family == "dino" and max_images is None else max_images
     photos = choose_photos(images, masks, mask_kind, most, on_error)
     if masks is not None and len(photos.masks) < len(photos.paths):
         reporter.say(f"{len(photos.masks)} of {len(photos.paths)} photos have masks")
@@ -80,18 +91,17 @@ def fit(
         working_on(device),
         Workers(workers) as pool,
     ):
-        if is_dino:
-            return fit_dino(photos, weights, device, pool, reporter, on_error)
-        start = None if from_scratch else find_prior(prior or ("supervised" if masks else "label-free"), "dinov2")
-        network = DinoV2Tokens((SIDE, SMALL_SIDE), weights).to(device)
-        network.set_precision("auto", compiled=False)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            head = Head()
-        if start is not None:
-            start.fill(head, network, LAYOUT)
-        with open_cache(cache, cache_key(photos.paths, network), reporter) as files:
-            store = Store(files, photos.paths, network, pool, reporter)
-            record = Fit(photos, store, head.to(device), start, {"prior": start, "weights": weights}).run(on_error)
-    tensors = {name: tensor.cpu() for name, tensor in head.state_dict().items()}
-    return Prior("dinov2", network.architecture.hub.repository, network.digest, LAYOUT, tensors, record)
+        start = find_prior(prior or ("supervised" if masks and family == "dinov2" else "label-free"), family)
+        start = _untrained(start, backbone) if from_scratch else start
+        network = load_for_views(start, weights, device)
+        with open_cache(cache, cache_key(photos.paths, network, start), reporter) as files:
+            return Fit(photos, Store(files, photos.paths, network, pool, reporter), start, weights).run(on_error)
+
+
+def _untrained(like: Prior, backbone: str | None) -> Prior:
+    """Give a prior of the same layout, with random weights."""
+    like = dataclasses.replace(like, backbone=backbone or like.backbone, weights=None)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        head = Heads() if like.family == "dino" else Head(Layout.of(like))
+    return dataclasses.replace(like, tensors=head.state_dict())

@@ -27,7 +27,7 @@ CELL = 4
 NOISE = 1.3
 """A colour counts as pure within this many deviations of its side's own variety."""
 TRUST = 0.5, 0.32
-"""Colour starts to count where noise takes the one share of the way between the sides, and rules at the other."""
+"""Noise-to-separation ratios between which the colour model fades in."""
 _FLAT = 1e-5
 _POINTS_AT_ONCE = 2**17
 
@@ -56,7 +56,7 @@ def matte(
     solid = torch.zeros_like(small)
     for place, region in separate((small[0, 0] > threshold).numpy(), tuple((x * scale, y * scale) for x, y in clicks)):
         solid[0, 0][place] += torch.from_numpy(region)
-    near, within = _spread(solid, BAND), 1 - _spread(1 - solid, BAND)
+    near, within = _dilate(solid, BAND), 1 - _dilate(1 - solid, BAND)
     # Outside is 0, the edge's band 1, and inside 2.
     zones = Image.fromarray((near + within)[0, 0].to(torch.uint8).numpy())
     zones_in_photo = np.asarray(zones.resize((width, height), Image.Resampling.NEAREST))
@@ -64,7 +64,7 @@ def matte(
         return rgba
     models = _colour_models(resize(pixels[None], grid) / 255, solid)
     # Where the map is vague over a whole region, it is made steep, so that no ghost remains.
-    gain = 1 / (_spread(small, 1) + _spread(-small, 1)).clamp(min=0.02)
+    gain = 1 / (_dilate(small, 1) + _dilate(-small, 1)).clamp(min=0.02)
     depth = _mean(near - within, BAND // 2)
     shape = torch.cat([gain, (2 * depth - 1).clamp(0, 1), solid], dim=1)
 
@@ -105,7 +105,7 @@ def _colour_models(image: Tensor, solid: Tensor) -> Tensor:
     means, covariances, cells = [], [], (-(-image.shape[2] // CELL), -(-image.shape[3] // CELL))
     for side in solid, 1 - solid:
         # Pixels near the edge are mixed, so they count only where a part is too thin to have any others.
-        purity = 1 - _spread(1 - side, MIXED) + 0.003 * side
+        purity = 1 - _dilate(1 - side, MIXED) + 0.003 * side
         local = _local_mean(resize(moments * purity, cells))[0].permute(1, 2, 0).double()
         mean = local[..., 1:4]
         means.append(mean)
@@ -138,7 +138,7 @@ def _local_mean(weighted: Tensor) -> Tensor:
     return sums / sums[:, :1].clamp(min=1e-20)
 
 
-def _spread(values: Tensor, radius: int) -> Tensor:
+def _dilate(values: Tensor, radius: int) -> Tensor:
     return _over_square(values, radius, torch.maximum)
 
 

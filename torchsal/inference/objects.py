@@ -81,13 +81,19 @@ def separate(mask: NDArray[np.bool_], clicks: Points = ()) -> list[tuple[tuple[s
     """Give each 8-connected region's rows and columns, and its mask within them. Specks count only if clicked."""
     import scipy.ndimage  # slow to import, and maps do not need it
 
+    reach = math.ceil(_CLICK_REACH * max(mask.shape))
+    for x, y in clicks:
+        # Enlarging can wear away an object of a single cell, and a click always gives one.
+        if not _nearest_id(mask, int(x), int(y), reach):
+            mask = mask.copy()
+            mask[min(int(y), mask.shape[0] - 1), min(int(x), mask.shape[1] - 1)] = True
     if (box := box_of(mask)) is None:
         return []
     left, top, right, bottom = box
     ids, _ = scipy.ndimage.label(mask[top:bottom, left:right], np.ones((3, 3)))
     places = scipy.ndimage.find_objects(ids)
     areas = [np.count_nonzero(ids[place] == number) for number, place in enumerate(places, start=1)]
-    least, reach = SPECK * max(areas), math.ceil(_CLICK_REACH * max(mask.shape))
+    least = SPECK * max(areas)
     clicked = {_nearest_id(ids, int(x) - left, int(y) - top, reach) for x, y in clicks}
     return [
         ((slice(y.start + top, y.stop + top), slice(x.start + left, x.stop + left)), ids[y, x] == number)

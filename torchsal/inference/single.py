@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchsal.inference.cutouts import MARGIN, Colour, as_colour, cut_out
 from torchsal.inference.hints import Hints
-from torchsal.inference.models import cached_model
+from torchsal.inference.models import cached_predictor
 from torchsal.inference.objects import Objects, objects_in
 from torchsal.inference.photos import Result, predict_one
 from torchsal.io.images import ImageLike
@@ -87,11 +87,7 @@ def cutout(
     """Remove an image's background.
 
     Args:
-        image: As for `detect`.
-        method: As for `detect`.
-        device: As for `detect`.
-        clicks: As for `detect`.
-        box: As for `detect`.
+        image: As for `detect`, like the method, the device, the clicks and the box.
         threshold: Where the object's edge lies in the map.
         background: A colour to lay the object on: a name, "#rrggbb", or red, green and blue from 0 to 255.
         crop: Whether to cut the frame down to the object. With no object, it stays whole.
@@ -119,5 +115,5 @@ def _result(
     keep_photo: bool = False,
 ) -> Result:
     device = choose_device(device)
-    model = cached_model(method, device, options)
-    return predict_one(model, device, image, hints, keep_photo)
+    predictor = cached_predictor(method, device, options)
+    return predict_one(predictor, device, image, hints, keep_photo)

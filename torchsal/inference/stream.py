@@ -11,16 +11,17 @@ from torch import Tensor
 
 from torchsal.errors import FileError, TorchsalError, UsageError, require
 from torchsal.inference.hints import Hints
-from torchsal.inference.photos import Prepared, Result, finish, predict, prepare
+from torchsal.inference.photos import Pending, Result, finish, predict, prepare
+from torchsal.inference.predictor import Predictor
 from torchsal.io.images import bytes_in_memory, count_pixels
-from torchsal.methods.base import Detector
-from torchsal.runtime.devices import fetch_later, is_out_of_memory, working_on
+from torchsal.runtime.devices import fetch_later, is_out_of_memory
 from torchsal.runtime.threads import MOST_BYTES, Workers, release_freed_memory
 
-_BATCH_SIZES = {"cuda": 64, "cpu": 8}
+_BATCH_SIZES = {"cuda": 64, "mps": 16, "cpu": 8}
 # What a photo takes at most while it is decoded, and while its map is made and saved.
 _BYTES_PER_PIXEL = 8
 _LARGE_PIXELS = 2**23
+"""After a photo of this size, a worker gives its freed memory back."""
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Task:
     has_work: bool = True
     outcome: Any = None
     pixels: int = 0
-    prepared: Prepared | None = None
+    pending: Pending | None = None
     predicted: tuple[Tensor, Tensor] | None = None
 
     def read(self) -> Any:
@@ -49,24 +50,24 @@ class Task:
 
 
 def stream(
-    model: Detector, device: torch.device, tasks: Iterable[Task], workers: Workers, batch_size: int | None = None
+    predictor: Predictor, device: torch.device, tasks: Iterable[Task], workers: Workers, batch_size: int | None = None
 ) -> Iterator[Any]:
     """Yield each task, in order, once it has its outcome or its error."""
     require(batch_size is None or batch_size > 0, f"the batch size must be positive, not {batch_size}")
-    driver = Driver(model, device, batch_size or _BATCH_SIZES[device.type])
+    driver = Driver(predictor, device, batch_size or _BATCH_SIZES[device.type])
 
     def measure(task: Task) -> None:
         task.pixels = count_pixels(task.image)
 
     def decode(task: Task) -> None:
-        task.prepared = prepare(model, task.read(), task.hints, task.keep_photo)
+        task.pending = prepare(predictor, task.read(), task.hints, task.keep_photo)
         task.image = None
         _release_after(task)
 
     def conclude(task: Task) -> None:
-        assert task.prepared is not None and task.predicted is not None
-        task.outcome = task.use(finish(model, task.prepared, *task.predicted))
-        task.prepared = task.predicted = None
+        assert task.pending is not None and task.predicted is not None
+        task.outcome = task.use(finish(predictor, task.pending, *task.predicted))
+        task.pending = task.predicted = None
         _release_after(task)
 
     def step(action: Callable[[Task], None], given: Iterable[Task], weigh: Callable[[Task], int]) -> Iterator[Task]:
@@ -80,18 +81,22 @@ def stream(
 class Driver:
     """Keeps a device busy. It waits once for each batch, and only when the next is already queued."""
 
-    def __init__(self, model: Detector, device: torch.device, batch_size: int) -> None:
-        self.model, self.device, self.batch_size = model, device, batch_size
+    def __init__(self, predictor: Predictor, device: torch.device, batch_size: int) -> None:
+        self.predictor, self.device, self.batch_size = predictor, device, batch_size
 
     def run(self, tasks: Iterable[Task], workers: Workers) -> Iterator[Task]:
         """Yield prepared tasks with their scores, on the host."""
         queued: deque[tuple[list[Task], Callable[[], None]]] = deque()
 
         def start(group: list[Task]) -> tuple[list[Task], Callable[[], None]]:
-            return group, self.launch([task for task in group if task.prepared is not None])
+            return group, self.launch([task for task in group if task.pending is not None])
 
         # With no network, a pass is too small to share among cores that the workers keep busy, so they run it too.
-        is_light = self.device.type == "cpu" and self.model.network is None and not self.model.settings.compile
+        is_light = (
+            self.device.type == "cpu"
+            and self.predictor.network.backbone is None
+            and not self.predictor.settings.compile
+        )
         groups = self.groups(tasks)
         for started in workers.map(start, groups, weigh=_whole_bytes) if is_light else map(start, groups):
             queued.append(started)
@@ -107,8 +112,8 @@ class Driver:
         count = held = 0
         for task in tasks:
             group.append(task)
-            if task.prepared is not None:
-                count, held = count + 1, held + task.prepared.whole_bytes
+            if task.pending is not None:
+                count, held = count + 1, held + task.pending.whole_bytes
             if not 0 < count < self.batch_size or held > MOST_BYTES:
                 yield group
                 group, count, held = [], 0, 0
@@ -119,19 +124,18 @@ class Driver:
         """Queue a batch, and give a function that waits for it. Running out of memory halves the batch size."""
         parts: list[tuple[list[Task], Callable[[], list[Tensor]]]] = []
         while part := batch[: self.batch_size]:
-            prepared: Any = [task.prepared for task in part]
+            pending: Any = [task.pending for task in part]
             # Filling a short batch costs less than compiling for its size.
-            prepared += prepared[-1:] * (self.batch_size - len(part)) * self.model.settings.compile
+            pending += pending[-1:] * (self.batch_size - len(part)) * self.predictor.settings.compile
             try:
-                with working_on(self.device):
-                    parts.append((part, fetch_later(predict(self.model, self.device, prepared))))
+                parts.append((part, fetch_later(predict(self.predictor, self.device, pending))))
                 batch = batch[len(part) :]
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if len(prepared) == 1:
+                if len(pending) == 1:
                     raise TorchsalError(f"{self.device} is out of memory, even for one image at a time") from None
-                self.batch_size = len(prepared) // 2
+                self.batch_size = len(pending) // 2
 
         def collect() -> None:
             for tasks, wait in parts:
@@ -160,7 +164,7 @@ def _attempt(action: Callable[[Task], None], task: Task) -> Task:
         if not is_out_of_memory(error):
             raise
         task.error = FileError(f"{task.name} is too large for the memory that is free")
-    task.image, task.pixels, task.prepared, task.predicted = None, 0, None, None
+    task.image, task.pixels, task.pending, task.predicted = None, 0, None, None
     return task
 
 
@@ -170,7 +174,7 @@ def _release_after(task: Task) -> None:
 
 
 def _whole_bytes(group: list[Task]) -> int:
-    return sum(task.prepared.whole_bytes for task in group if task.prepared is not None)
+    return sum(task.pending.whole_bytes for task in group if task.pending is not None)
 
 
 def _working_bytes(task: Task) -> int:

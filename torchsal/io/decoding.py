@@ -14,6 +14,8 @@ from torchsal.errors import FileError, reason
 
 MAX_PIXELS = 256_000_000
 _MOST_TEXT = 64 * 2**20
+_LIMITS_LOCK = threading.Lock()
+_SAVED_LIMITS: list[tuple[int | None, int]] = []
 _HEIF_BRANDS = b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1"
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -131,30 +133,19 @@ def _open_bytes(file: File) -> IO[bytes]:
     return open(file, "rb")
 
 
-class _Limits:
+@contextlib.contextmanager
+def _limits_raised() -> Iterator[None]:
     """Pillow's limits are global, and below what phones and editors write. They are ours while any thread reads."""
-
-    def __init__(self) -> None:
-        self.lock, self.readers = threading.Lock(), 0
-
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self.lock:
-            if self.readers == 0:
-                self.saved = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
-                Image.MAX_IMAGE_PIXELS = self.saved[0] and max(self.saved[0], MAX_PIXELS)
-                PngImagePlugin.MAX_TEXT_CHUNK = max(self.saved[1], _MOST_TEXT)
-            self.readers += 1
-        try:
-            yield
-        finally:
-            with self.lock:
-                self.readers -= 1
-                if self.readers == 0:
-                    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = self.saved
-
-
-_limits_raised = _Limits()
+    with _LIMITS_LOCK:
+        _SAVED_LIMITS.append((Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK))
+        Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+        PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, _MOST_TEXT)
+    try:
+        yield
+    finally:
+        # Whichever thread ends first, the caller's own limits lie at the bottom of the stack.
+        with _LIMITS_LOCK:
+            Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = _SAVED_LIMITS.pop()
 
 
 @functools.cache

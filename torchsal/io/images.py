@@ -91,13 +91,9 @@ def snapshot(image: ImageLike) -> Any:
         picture = picture.copy()
         picture.info = {"icc_profile": profile, "dpi": dpi}
         return picture
-    return (
-        image.detach().clone()
-        if isinstance(image, Tensor)
-        else image.copy()
-        if isinstance(image, np.ndarray)
-        else as_file(image)
-    )
+    if isinstance(image, Tensor):
+        return image.detach().clone()
+    return image.copy() if isinstance(image, np.ndarray) else as_file(image)
 
 
 def bytes_in_memory(image: object) -> int:

@@ -4,9 +4,7 @@ import dataclasses
 import difflib
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypedDict, Unpack
-
-import torch
+from typing import Any, Literal, TypedDict
 
 from torchsal.errors import UsageError
 from torchsal.features.network import Precision
@@ -14,23 +12,22 @@ from torchsal.features.vgg import Backbone
 from torchsal.methods.base import Detector
 from torchsal.methods.baselines import FrequencyTuned, SpectralResidual
 from torchsal.methods.dino.method import Dino, DinoSettings, FastDinoSettings
-from torchsal.methods.dinov2.method import DinoV2, DinoV2Settings, FastDinoV2Settings, FineDinoV2, FineDinoV2Settings
+from torchsal.methods.dinov2.network import DinoV2Settings, FastDinoV2Settings, FineDinoV2Settings, SaliencyNetwork
 from torchsal.methods.manifold import MFMR, MR
-from torchsal.methods.paper import FeatureSettings, Paper, PaperHigh, PaperLow, PaperSettings
+from torchsal.methods.paper import FeatureSettings, Paper, PaperHigh, PaperSettings
 from torchsal.methods.prior import PriorLike, given_prior
 from torchsal.methods.settings import Settings
 from torchsal.methods.superpixel_graph import GraphSettings
-from torchsal.runtime.devices import ignoring_default_device
 
 DEFAULT = "dinov2"
 METHODS: dict[str, tuple[Callable[[Any], Detector], type[Settings]]] = {
-    "dinov2": (DinoV2, DinoV2Settings),
-    "dinov2-fast": (DinoV2, FastDinoV2Settings),
-    "dinov2-fine": (FineDinoV2, FineDinoV2Settings),
+    "dinov2": (SaliencyNetwork, DinoV2Settings),
+    "dinov2-fast": (SaliencyNetwork, FastDinoV2Settings),
+    "dinov2-fine": (SaliencyNetwork, FineDinoV2Settings),
     "dino": (Dino, DinoSettings),
     "dino-fast": (Dino, FastDinoSettings),
     "paper": (Paper, PaperSettings),
-    "paper-low": (PaperLow, FeatureSettings),
+    "paper-low": (Paper, FeatureSettings),
     "paper-high": (PaperHigh, PaperSettings),
     "mr": (MR, GraphSettings),
     "mfmr": (MFMR, GraphSettings),
@@ -58,26 +55,6 @@ class Options(TypedDict, total=False):
     std: Sequence[float] | None
     precision: Precision
     compile: bool
-
-
-@ignoring_default_device
-def load(method: str | None = None, **options: Unpack[Options]) -> Detector:
-    """Build a method as a frozen module on the CPU. An option that is None keeps its default.
-
-    With no method named, it is `dinov2`, or the one that a prior's file was fitted for.
-
-    Example:
-        >>> load("mr", alpha=0.95)(torch.rand(2, 3, 30, 40)).shape
-        torch.Size([2, 1, 30, 40])
-    """
-    method, settings = resolve(method, options)
-    # Weights made under inference mode could never again be moved or reloaded outside it.
-    with torch.inference_mode(False):
-        model = METHODS[method][0](settings)
-    model.name = method
-    # Freeing one large block makes glibc keep smaller ones, where it would fault their pages in on every pass.
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
-    return model.eval()
 
 
 def resolve(method: str | None, options: Options) -> tuple[str, Settings]:

@@ -4,15 +4,17 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchsal.errors import require
 from torchsal.features.vit import ViT
+from torchsal.io.stamps import digest
 from torchsal.methods.base import Detector
 from torchsal.methods.prior import Prior, PriorLike
 from torchsal.methods.settings import Settings
 
 _SIDES = 64, 768
+"""The least and the most that a transformer is given. Time grows with the fourth power of the side."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,19 +28,31 @@ class LearnedSettings(Settings):
         """Refuse sizes of the network's input that are not whole patches."""
         for name in names:
             size, (least, most) = getattr(self, name), _SIDES
-            require(least <= size <= most and size % patch == 0, f"{name} must be a multiple of {patch} from 64 to 768")
+            require(
+                least <= size <= most and size % patch == 0,
+                f"{name} must be a multiple of {patch} from {least} to {most}",
+            )
 
 
 class LearnedDetector(Detector):
-    """A method whose heads come from a prior that must fit its network."""
+    """A frozen transformer and a head, both as a prior's file describes them. `fit` trains the head."""
 
     takes = frozenset({"hints"})
-    follows_edges = True
+    guided_upsampling = True
+    backbone: ViT
+    head: Any
 
-    def __init__(self, settings: Settings, network: ViT, prior: Prior, heads: nn.Module, layout: Any) -> None:
-        super().__init__(settings, network)
-        prior.fill(heads, network, layout)
-        self.prior, self.prior_digest = heads, prior.digest
+    def __init__(
+        self, settings: Settings, backbone: ViT, head: nn.Module, prior: Prior, crop_pass: bool = False
+    ) -> None:
+        super().__init__(settings, backbone)
+        prior.fill(head, backbone)
+        self.head, self.calibration = head, prior.calibration["crop" if crop_pass else "global"]
+        self.prior_digest = digest(prior.digest, prior.layout, self.calibration)
+
+    def describe(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Give what `fit` keeps of (B, 3, S, S) RGB: (B, N, blocks, C) tokens, and (B, N, K) other cues."""
+        raise NotImplementedError
 
     def recipe(self) -> dict[str, Any]:
         """Add the prior."""

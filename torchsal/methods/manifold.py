@@ -3,15 +3,14 @@
 from torch import Tensor
 
 from torchsal.features.colour import lab_histograms, to_lab
-from torchsal.features.network import Network
 from torchsal.methods.base import Detector, Stages
-from torchsal.methods.checks import RangeCheck
 from torchsal.methods.superpixel_graph import GraphSettings, SuperpixelGraph
 from torchsal.ops.refine import blur
 from torchsal.ops.resample import to_bytes
 from torchsal.ops.superpixels import fast_slic, grid_side, paint, slic
 
 SLIC_BLUR = 1.0
+"""Without this blur, superpixels follow noise and break into pieces."""
 
 
 class MR(Detector):
@@ -20,15 +19,6 @@ class MR(Detector):
     takes = frozenset({"hints", "labels"})
     calibration = -1.22, 0.14, 0.02, -0.78, -0.38
     settings: GraphSettings
-
-    def __init__(self, settings: GraphSettings, network: Network | None = None) -> None:
-        super().__init__(settings, network)
-        self.label_count = max(grid_side(settings.n_superpixels) ** 2, settings.n_superpixels)
-        self.label_check = RangeCheck(f"labels from 0 to {self.label_count - 1}", "load with a larger n_superpixels")
-
-    def check_labels(self, labels: Tensor) -> Tensor | None:
-        """Refuse superpixels that this model has no nodes for, as `RangeCheck` does."""
-        return self.label_check(labels, ((labels >= 0) & (labels < self.label_count)).all())
 
     def stages(self, images: Tensor, hints: Tensor | None, labels: Tensor | None) -> Stages:
         """Superpixels, features, two rankings, pixels."""
@@ -43,7 +33,7 @@ class MR(Detector):
         count = grid_side(wanted) ** 2
         if labels is not None:
             # An index out of range would end a GPU's whole context.
-            return SuperpixelGraph(labels.long().clamp(0, self.label_count - 1), self.label_count)
+            return SuperpixelGraph(labels.long().clamp(0, self.settings.label_count - 1), self.settings.label_count)
         if self.settings.superpixels == "fast-slic":
             return SuperpixelGraph(fast_slic(to_bytes(blur(images, SLIC_BLUR)), wanted), count)
         return SuperpixelGraph(slic(blur(lab, SLIC_BLUR), wanted), count)

@@ -43,15 +43,34 @@ class PaperSettings(FeatureSettings):
     weights: str | os.PathLike[str] | None = None
 
 
-class JoinedFeatures(MR):
-    """The paper's way to rank on many features. Subclasses say which."""
+class Paper(MR):
+    """The paper's method, on its 73 hand-made features and, if its settings name one, on VGG's 832."""
 
     calibration = -1.6, 0.06, -0.08, -1.35, -0.49
+    hand_made = True
     settings: FeatureSettings
+
+    def __init__(self, settings: FeatureSettings) -> None:
+        super().__init__(
+            settings, VGG(settings.backbone, settings.weights) if isinstance(settings, PaperSettings) else None
+        )
+        self.cpu_chunk = 1 if self.backbone else self.cpu_chunk
+        if self.hand_made:
+            self.bank = nn.Parameter(log_gabor_bank(settings.working_size, settings.working_size), requires_grad=False)
 
     def describe(self, images: Tensor, lab: Tensor, graph: SuperpixelGraph) -> Stages:
         """Name each group of (B, N, C) features."""
-        raise NotImplementedError
+        groups, lightness = {}, lab[:, :1]
+        if self.hand_made:
+            groups = {
+                "mean colour": graph.pool(lab),
+                "histograms": lab_histograms(lab, graph.labels, graph.count),
+                "Gabor": graph.pool(log_gabor(lightness, stride=2, bank=self.bank)),
+                "LBP": graph.pool(lbp(lightness)),
+                "spectral residual": graph.pool(resize(spectral_residual(images), (lab.shape[2], lab.shape[3]))),
+            }
+        layers = zip((1, 3, 4), self.backbone(images), strict=True) if self.backbone else ()
+        return groups | {f"VGG block {block}": graph.pool(layer) for block, layer in layers}
 
     def score(self, images: Tensor, lab: Tensor, graph: SuperpixelGraph, hints: Tensor | None) -> Stages:
         """Scale each feature to 0..1, join them, reduce them and rank."""
@@ -62,52 +81,7 @@ class JoinedFeatures(MR):
         return groups | {"features": features} | graph.rank_twice([features], self.settings, hints)
 
 
-class PaperLow(JoinedFeatures):
-    """The paper's method on its 73 hand-made features."""
+class PaperHigh(Paper):
+    """The paper's method on VGG's features alone."""
 
-    def __init__(self, settings: FeatureSettings, network: VGG | None = None) -> None:
-        super().__init__(settings, network)
-        self.bank = nn.Parameter(log_gabor_bank(settings.working_size, settings.working_size), requires_grad=False)
-
-    def describe(self, images: Tensor, lab: Tensor, graph: SuperpixelGraph) -> Stages:
-        """Pool colour, texture and the spectral residual."""
-        lightness = lab[:, :1]
-        return {
-            "mean colour": graph.pool(lab),
-            "histograms": lab_histograms(lab, graph.labels, graph.count),
-            "Gabor": graph.pool(log_gabor(lightness, stride=2, bank=self.bank)),
-            "LBP": graph.pool(lbp(lightness)),
-            "spectral residual": graph.pool(resize(spectral_residual(images), (lab.shape[2], lab.shape[3]))),
-        }
-
-
-class PaperHigh(JoinedFeatures):
-    """The paper's method on its 832 VGG features."""
-
-    cpu_chunk = 1
-    network: VGG
-
-    def __init__(self, settings: PaperSettings) -> None:
-        super().__init__(settings, VGG(settings.backbone, settings.weights))
-
-    def describe(self, images: Tensor, lab: Tensor, graph: SuperpixelGraph) -> Stages:
-        """Pool VGG's layers."""
-        return _pool_layers(self.network(images), graph)
-
-
-class Paper(PaperLow):
-    """The paper's method, on all 905 features."""
-
-    cpu_chunk = 1
-    network: VGG
-
-    def __init__(self, settings: PaperSettings) -> None:
-        super().__init__(settings, VGG(settings.backbone, settings.weights))
-
-    def describe(self, images: Tensor, lab: Tensor, graph: SuperpixelGraph) -> Stages:
-        """Add VGG's layers to the hand-made features."""
-        return super().describe(images, lab, graph) | _pool_layers(self.network(images), graph)
-
-
-def _pool_layers(layers: list[Tensor], graph: SuperpixelGraph) -> Stages:
-    return {f"VGG block {block}": graph.pool(layer) for block, layer in zip((1, 3, 4), layers, strict=True)}
+    hand_made = False

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,26 +17,41 @@ from torchsal.errors import FileError, UsageError, reason
 from torchsal.features.vit import ViT
 from torchsal.io.finding import exists
 from torchsal.io.writing import only_over, write_file
+from torchsal.ops.confidence import WEIGHTS
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SHIPPED = "label-free", "supervised"
+
+# What the code of 0.2.0 held for every prior, and format 3 stores in each.
+_GRAPHS_OF_FORMAT_2 = [
+    {"name": "parts", "block": 6, "reach": 30.0, "temperature": 0.12},
+    {"name": "things", "block": 12, "reach": 30.0, "temperature": 0.12},
+    {"name": "colour", "block": None, "reach": 15.0, "temperature": 6.0},
+]
+_CALIBRATIONS_OF_FORMAT_2 = {
+    "dino": {"global": (0.12, 1.05, 0.49, -0.76, -0.51)},
+    "label-free": {"global": (-3.47, 1.11, -1.4, -1.32, -0.18), "crop": (-3.68, 1.53, -0.4, -1.42, -0.38)},
+    "supervised": {"global": (-2.63, 1.06, -1.21, -1.25, -0.17), "crop": (-1.29, 1.77, 0.17, -0.86, -0.35)},
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Prior:
-    """What objects look like to one family of methods."""
+    """What objects look like to one family of methods: a head's weights, and all that shapes its network."""
 
     family: str
     """"dinov2" or "dino", which is also the method that it brings."""
     backbone: str
     """The hub model that it was fitted for."""
-    weights: str
-    """The digest of that network's weights."""
+    weights: str | None
+    """The digest of that backbone's weights. It is None only before a fit."""
     layout: dict[str, Any]
-    """Which of the network's layers it takes, and its own sizes."""
+    """The backbone's blocks that it takes, its graphs, and the head's sizes."""
     tensors: dict[str, Tensor]
     settings: dict[str, Any]
     """How it was fitted, for the record."""
+    calibration: dict[str, tuple[float, ...]]
+    """The weights of its confidence, after the "global" pass and after a "crop" pass."""
     name: str = "the prior"
 
     @property
@@ -51,10 +67,8 @@ class Prior:
             "format_version": str(FORMAT_VERSION),
             "family": self.family,
             "backbone": self.backbone,
-            "weights": self.weights,
-            "layout": json.dumps(self.layout),
-            "settings": json.dumps(self.settings),
-        }
+            "weights": str(self.weights),
+        } | {key: json.dumps(getattr(self, key)) for key in ("layout", "settings", "calibration")}
         write_file(Path(path), safetensors.torch.save(self.tensors, metadata), only_over("prior", overwrite))
 
     @classmethod
@@ -67,37 +81,56 @@ class Prior:
                 if metadata.get("format") != "torchsal-prior":
                     raise ValueError("it was not made by torchsal fit")
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            settings, version = json.loads(metadata["settings"]), metadata["format_version"]
-            if version == "1":
-                layout = json.dumps({"blocks": settings["blocks"]})
-                metadata |= {"family": "dino", "weights": settings["weights"], "layout": layout}
-            elif version != str(FORMAT_VERSION):
-                raise ValueError(f"its format version is {version}, and this torchsal reads up to {FORMAT_VERSION}")
-            family, backbone, weights = (metadata[key] for key in ("family", "backbone", "weights"))
-            return cls(family, backbone, weights, json.loads(metadata["layout"]), tensors, settings, os.fspath(path))
+            fields = _migrated(metadata)
+            calibration = {name: tuple(map(float, weights)) for name, weights in fields.pop("calibration").items()}
+            passes = {"global"} if fields["family"] == "dino" else {"global", "crop"}
+            if set(calibration) != passes or any(
+                len(w) != WEIGHTS or not math.isfinite(sum(w)) for w in calibration.values()
+            ):
+                raise ValueError("its calibration is damaged")
+            return cls(**fields, tensors=tensors, calibration=calibration, name=os.fspath(path))
         except KeyError as error:
             raise FileError(f"cannot use {path} as a prior: it does not record its {error.args[0]}") from None
-        except (OSError, ValueError, TypeError, SafetensorError) as error:
+        except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:
             raise FileError(f"cannot use {path} as a prior: {reason(error)}") from None
 
-    def fill(self, heads: nn.Module, network: ViT, layout: dict[str, Any]) -> None:
-        """Load a method's heads, and refuse a prior that was fitted for anything but its network and layout."""
+    def refusal(self, cause: str) -> FileError:
+        """Give the error for a prior that cannot be used."""
+        return FileError(f"cannot use {self.name} as a prior: {cause}")
+
+    def fill(self, head: nn.Module, backbone: ViT) -> None:
+        """Load a head, and refuse a prior that was fitted for any other backbone."""
         shapes = {name: tensor.shape for name, tensor in self.tensors.items() if tensor.isfinite().all()}
-        if self.backbone != (repository := network.architecture.hub.repository):
-            cause = f"it was fitted for {self.backbone}, not {repository}"
-        elif not network.has_weights(self.weights):
-            cause = "it was fitted with other weights of the network: give those, or fit a prior with these"
-        elif json.dumps(self.layout, sort_keys=True) != json.dumps(layout, sort_keys=True):
-            cause = f"it was fitted with other blocks or sizes, {self.layout}, than this method's {layout}"
-        elif shapes != {name: tensor.shape for name, tensor in heads.state_dict().items()}:
-            cause = "its weights are misshapen or damaged"
-        else:
-            heads.load_state_dict(
-                {name: t.to(torch.float32, copy=True) for name, t in self.tensors.items()}, assign=True
-            )
-            heads.requires_grad_(False).eval()
-            return
-        raise FileError(f"cannot use {self.name} as a prior: {cause}")
+        if self.backbone != (repository := backbone.architecture.hub.repository):
+            raise self.refusal(f"it was fitted for {self.backbone}, not {repository}")
+        if self.weights is not None and not backbone.has_weights(self.weights):
+            raise self.refusal("it was fitted with other weights of the network: give those, or fit a prior with these")
+        if shapes != {name: tensor.shape for name, tensor in head.state_dict().items()}:
+            raise self.refusal("its weights are misshapen or damaged")
+        head.load_state_dict({name: t.to(torch.float32, copy=True) for name, t in self.tensors.items()}, assign=True)
+        head.requires_grad_(False)
+
+
+def _migrated(metadata: dict[str, str]) -> dict[str, Any]:
+    """Give a file's fields as the present format has them."""
+    version, settings = metadata["format_version"], json.loads(metadata["settings"])
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise ValueError(f"its format version is {version}, and this torchsal reads up to {FORMAT_VERSION}")
+    fields: dict[str, Any] = {"settings": settings, "backbone": metadata["backbone"]}
+    if version == "1":
+        fields |= {"family": "dino", "weights": settings["weights"], "layout": {"blocks": settings["blocks"]}}
+    else:
+        fields |= {
+            "family": metadata["family"],
+            "weights": metadata["weights"],
+            "layout": json.loads(metadata["layout"]),
+        }
+    if version not in ("1", "2"):
+        return fields | {"calibration": json.loads(metadata["calibration"])}
+    if fields["family"] == "dino":
+        return fields | {"calibration": _CALIBRATIONS_OF_FORMAT_2["dino"]}
+    fields["layout"] |= {"graphs": _GRAPHS_OF_FORMAT_2, "alpha": 0.9, "centring": 0.5}
+    return fields | {"calibration": _CALIBRATIONS_OF_FORMAT_2[_SHIPPED[settings.get("labels") == "masks"]]}
 
 
 PriorLike = str | os.PathLike[str] | Prior

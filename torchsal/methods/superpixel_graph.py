@@ -10,9 +10,9 @@ from torchsal.errors import require
 from torchsal.methods.base import Stages
 from torchsal.methods.settings import Settings
 from torchsal.ops.graph import affinity, borders, edges
-from torchsal.ops.hints import keep_hinted, steer
+from torchsal.ops.hints import impose, steer
 from torchsal.ops.ranking import Ranker, border_prior, rescale
-from torchsal.ops.superpixels import areas, total
+from torchsal.ops.superpixels import areas, grid_side, total
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +31,11 @@ class GraphSettings(Settings):
         require(0 < self.alpha < 1, f"alpha must lie between 0 and 1, not {self.alpha}")
         require(self.delta_squared >= 0.005, f"delta_squared must be at least 0.005, not {self.delta_squared}")
         require(not self.compile or self.superpixels == "torch", "fast-slic runs on the host, so it cannot compile")
+
+    @property
+    def label_count(self) -> int:
+        """How many superpixels of a user's own there is room for."""
+        return max(grid_side(self.n_superpixels) ** 2, self.n_superpixels)
 
 
 class SuperpixelGraph:
@@ -60,9 +65,9 @@ class SuperpixelGraph:
         from_borders = [ranker.rank(self.on_border) for ranker in rankers]
         product = torch.stack([border_prior(ranks, self.present) for ranks in from_borders]).mean(0)
         marks = None if hints is None else self.pool(hints)
-        prior = product if marks is None else steer(rankers[0], product, marks)
-        mean = prior.sum(1, keepdim=True) / self.present.sum(1)[:, None, None]
-        seeds = (prior >= mean) & self.present[..., None]
+        start = product if marks is None else steer(rankers[0], product, marks)
+        mean = start.sum(1, keepdim=True) / self.present.sum(1)[:, None, None]
+        seeds = (start >= mean) & self.present[..., None]
         nodes, *others = (rescale(ranker.rank(seeds), self.present) for ranker in rankers)
         for other in others:
             nodes = rescale(nodes * other, self.present)
@@ -70,5 +75,5 @@ class SuperpixelGraph:
             # One outlier can rank far above the chosen object, so a typical seed sets the scale.
             typical = (nodes * seeds).sum(1, keepdim=True) / seeds.sum(1, keepdim=True)
             raised = (nodes / typical.clamp(min=0.1)).clamp(max=1)
-            nodes = keep_hinted(torch.where(marks.amax((1, 2), keepdim=True) > 0, raised, nodes), self.linked, marks)
+            nodes = impose(torch.where(marks.amax((1, 2), keepdim=True) > 0, raised, nodes), marks)
         return {"border ranks": from_borders[0], "product": product, "seeds": seeds, "nodes": nodes}

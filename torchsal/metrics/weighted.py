@@ -6,14 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchsal.ops.constants import numbers
 from torchsal.ops.precision import full_precision
+from torchsal.ops.refine import separable_filter
 
 # Beyond this distance from the object, an error's weight is within 0.0002 of its limit.
 _REACH = 64
 # The 7 x 7 blur at an object's pixel reaches no pixel whose nearest object pixel is further than this along an axis.
 _NEAR = 4
 _SPAN = 2 * _NEAR + 1
-_TAPS = [math.exp(-(offset**2) / 50) for offset in range(-3, 4)]
+_GAUSSIAN = [math.exp(-(offset**2) / (2 * 5**2)) for offset in range(-3, 4)]
+_TAPS = tuple(tap / sum(_GAUSSIAN) for tap in _GAUSSIAN)
 
 
 @full_precision
@@ -30,7 +33,8 @@ def weighted_f(maps: Tensor, masks: Tensor) -> Tensor:
 
     inside = around(truth, 3).float()
     errors = 1 - around(maps, 3)
-    spread = _blur(errors.flatten(1).gather(1, _nearest_object_pixel(around(truth, 3))).view_as(errors))
+    nearest = errors.flatten(1).gather(1, _nearest_object_pixel(around(truth, 3))).view_as(errors)
+    spread = separable_filter(nearest, numbers(nearest, _TAPS), (-2, -1), "constant")
     missed = (torch.minimum(errors, spread) * inside).sum((1, 2)).double()
 
     # A false alarm weighs 2 - 0.5^(distance / 5); the object's own pixels, at distance 0, are taken out again.
@@ -79,12 +83,3 @@ def _nearest_object_pixel(truth: Tensor) -> Tensor:
     offsets = (codes % _SPAN - _NEAR) * width + codes // _SPAN - _NEAR
     moves = offsets.index_select(0, (keys & 127).flatten().int()).view(len(truth), -1)
     return moves.add_(torch.arange(height * width, device=truth.device)).clamp_(0, height * width - 1)
-
-
-def _blur(images: Tensor) -> Tensor:
-    for dim, padding in (1, (0, 0, 3, 3)), (2, (3, 3)):
-        padded = F.pad(images, padding)
-        images = torch.zeros_like(images)
-        for place, tap in enumerate(_TAPS):
-            images.add_(padded.narrow(dim, place, images.shape[dim]), alpha=tap / sum(_TAPS))
-    return images

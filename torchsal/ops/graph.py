@@ -9,6 +9,9 @@ from torch import Tensor
 from torchsal.ops.constants import constant
 from torchsal.ops.precision import full_precision
 
+DISTANCE_UNITS = 20
+"""Distances between patches count in twentieths of the grid's side, so that they mean the same on any grid."""
+
 
 def borders(labels: Tensor, count: int) -> Tensor:
     """Mark the nodes on the top, bottom, left and right borders: (B, H, W) labels give (B, count, 4) bool."""
@@ -85,25 +88,29 @@ def patch_affinity(features: Tensor, reach: float = 15.0, temperature: float = 0
     Returns:
         (B, N, N) float64 weights, with no self-loops.
     """
-    unit = F.normalize(features.to(torch.promote_types(features.dtype, torch.float32)), dim=-1)
+    return patch_log_affinity(features, reach, temperature).exp().double()
+
+
+def patch_log_affinity(features: Tensor, reach: float = 15.0, temperature: float = 0.1) -> Tensor:
+    """Give the logarithms of `patch_affinity`, in float32 unless the features are wider."""
+    unit = F.normalize(features if features.dtype == torch.float64 else features.float(), dim=-1)
     offsets = constant(unit, _falloff, math.isqrt(unit.shape[1]), reach, -1 / temperature, unit.dtype)
-    return torch.baddbmm(offsets, unit, unit.mT, alpha=1 / temperature).exp().double()
+    return torch.baddbmm(offsets, unit, unit.mT, alpha=1 / temperature)
 
 
-def colour_affinity(lab: Tensor, reach: float, softness: float) -> Tensor:
-    """Do as `patch_affinity` for (B, N, 3) colours, by exp(-ΔE / softness - distance / reach)."""
+def colour_log_affinity(lab: Tensor, reach: float, temperature: float) -> Tensor:
+    """Do as `patch_log_affinity` for (B, N, 3) colours, with ΔE in place of the cosine distance."""
     planes = lab.mT.contiguous()
     differences = (planes[..., None] - planes[:, :, None]).square_().sum(1).sqrt_()
     offsets = constant(lab, _falloff, math.isqrt(lab.shape[1]), reach, 0, lab.dtype)
     # The cap keeps the weights clear of subnormal numbers, which are slow on CPUs.
-    return torch.add(offsets, differences.clamp_(max=30 * softness), alpha=-1 / softness).exp().double()
+    return torch.add(offsets, differences.clamp_(max=30 * temperature), alpha=-1 / temperature)
 
 
 def _falloff(side: int, reach: float, offset: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Give the (N, N) logarithms of the weights by distance alone."""
-    logarithms = patch_distances(side, device).to(dtype) * (-20 / side / reach) + offset
-    logarithms.diagonal().fill_(-math.inf)
-    return logarithms
+    distances = patch_distances(side, device).to(dtype)
+    return (distances * (-DISTANCE_UNITS / side / reach) + offset).masked_fill(distances == 0, -math.inf)
 
 
 def patch_distances(side: int, device: torch.device) -> Tensor:
@@ -115,8 +122,9 @@ def patch_distances(side: int, device: torch.device) -> Tensor:
 
 
 def patch_borders(side: int, device: torch.device) -> Tensor:
-    """Give `borders` for a square grid of patches, as (1, side², 4)."""
-    ends = torch.eye(side, dtype=torch.bool, device=device)[:, :: side - 1]
+    """Give `borders` for a square grid of patches, as (1, side², 4) ones and zeros."""
+    steps = torch.arange(side, device=device)
+    ends = torch.stack([steps == 0, steps == side - 1], dim=1).float()
     return torch.cat([ends[:, None].expand(-1, side, -1), ends.expand(side, -1, -1)], dim=-1).view(1, side**2, 4)
 
 

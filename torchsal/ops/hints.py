@@ -1,19 +1,41 @@
 """Let a user choose the object, with clicks or a box."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.errors import require
 from torchsal.ops.ranking import Ranker, share_of_best
-from torchsal.ops.resample import enclose, widen
+from torchsal.ops.resample import enclose, inside, pool_to, widen
 
 Point = Sequence[float]
 
 BOX_MARGIN = 0.15
+"""A method sees a box with this share of its extent around it, to have some background."""
 _SAME_OBJECT = 0.08
-_FAINTEST_LINK = 0.3
+"""Below this share of the best ranking from a click, a node's own score fades out."""
+_RIM = 2
+"""In cells: how far beside its object a click may lie, and how much of an object's soft rim is kept."""
+
+
+class Prompts(NamedTuple):
+    """Hints, told apart."""
+
+    clicks: Tensor
+    """(B, 2, H, W): the positive clicks, and the negative ones."""
+    in_box: Tensor
+    """(B, 1, H, W), which is all ones with no box."""
+    has_click: Tensor
+    """(B, 1, 1, 1) bool: whether there is a positive click."""
+
+    @classmethod
+    def of(cls, hints: Tensor) -> Prompts:
+        """Split (B, 2, H, W) hints for the object and for the background."""
+        in_box = inside(hinted_box(-hints[:, 1:]), (hints.shape[2], hints.shape[3]))
+        return cls(hints * in_box, in_box, hints[:, :1].amax((2, 3), keepdim=True) > 0)
 
 
 def make_hints(
@@ -80,6 +102,20 @@ def hinted_window(hints: Tensor) -> Tensor:
     return widen(hinted_box(hints), BOX_MARGIN)
 
 
+def spread_clicks(rank: Callable[[Tensor], Tensor], seeds: Tensor, focus: float = 1) -> Tensor:
+    """Rank from (B, N, K) seeds in [0, 1] to the whole objects under them, each column as shares of its best.
+
+    Args:
+        rank: Gives each node a weighted mean of the seeds.
+        seeds: The clicks.
+        focus: A higher power keeps the ranking closer to them, as a graph of mere colours needs.
+    """
+    # Seeds score far above the rest, so closeness is measured against the best of the rest.
+    part = torch.maximum(share_of_best(rank(seeds) * (seeds == 0)), seeds)
+    # A click reaches only the part under it. Ranking again from that part reaches the whole object.
+    return share_of_best(rank(part.clamp(max=0.5) ** focus))
+
+
 def steer(ranker: Ranker, scores: Tensor, marks: Tensor) -> Tensor:
     """Rank from the hints as seeds: raise the scores of what ranks close to the object's, and lower the rest's.
 
@@ -92,33 +128,30 @@ def steer(ranker: Ranker, scores: Tensor, marks: Tensor) -> Tensor:
         (B, N, 1) scores in [0, 1].
     """
     seeds = _as_seeds(marks)
-    # Seeds score far above the rest, so closeness is measured against the best of the rest.
-    close = torch.maximum(share_of_best(ranker.average(seeds) * (marks == 0)), seeds)
-    # A click reaches only the part under it. Ranking again from that part reaches the whole object.
-    near, far = share_of_best(ranker.average(close.clamp(max=0.5).square())).split(1, dim=-1)
+    near, far = spread_clicks(ranker.average, seeds, focus=2).split(1, dim=-1)
     wanted, unwanted = seeds.split(1, dim=-1)
     related = torch.where(wanted.amax(1, keepdim=True) > 0, (near / _SAME_OBJECT).clamp(max=1), 1)
     kept = torch.maximum(scores * related, near) * (1 - torch.maximum(unwanted, far - near))
     return torch.maximum(kept, wanted)
 
 
-def keep_hinted(scores: Tensor, linked: Tensor, marks: Tensor) -> Tensor:
-    """Where an image has object hints, keep only the salient regions that hold one, and their rims.
-
-    Args:
-        scores: (B, N, 1) in [0, 1].
-        linked: (N, N) or (B, N, N) bool, which nodes are neighbours.
-        marks: As for `steer`.
-    """
+def impose(scores: Tensor, marks: Tensor) -> Tensor:
+    """Give the hinted nodes the scores that the hints say. The arguments are those of `steer`."""
     wanted, unwanted = _as_seeds(marks).split(1, dim=-1)
-    scores = torch.maximum(scores * (1 - unwanted), wanted)
-    steps = linked.float() + torch.eye(scores.shape[1], device=scores.device)
-    # A path may end anywhere, but passes only through salient nodes. Each squaring doubles its length.
-    paths = steps * ((scores > _FAINTEST_LINK) | (wanted > 0)).float().mT
-    for _ in range(5):
-        paths = (paths @ paths + paths).clamp(max=1)
-    reached = paths @ (wanted > 0).float() > 0
-    return scores * (reached | (wanted.amax(1, keepdim=True) == 0))
+    return torch.maximum(scores * (1 - unwanted), wanted)
+
+
+def keep_clicked(scores: Tensor, hints: Tensor) -> Tensor:
+    """Where (B, 2, H, W) hints have positive clicks, keep only the regions of (B, 1, h, w) scores that hold one."""
+
+    def dilate(planes: Tensor) -> Tensor:
+        return F.max_pool2d(planes.float(), 2 * _RIM + 1, 1, _RIM) > 0
+
+    clicks, is_salient = pool_to(hints[:, :1], (scores.shape[2], scores.shape[3])), scores > 0.5
+    kept = connected_to(is_salient, dilate(clicks))
+    # The soft rim stays, but no part of a neighbour that lies in it.
+    kept = kept | dilate(kept) & ~is_salient
+    return scores * (kept | (clicks.amax((2, 3), keepdim=True) == 0))
 
 
 def _as_seeds(marks: Tensor) -> Tensor:

@@ -23,8 +23,10 @@ def full_precision[**P, R](stage: Callable[P, R]) -> Callable[P, R]:
 
 def without_autocast(*values: object) -> torch.autocast:
     """Turn autocast off on the device that the tensors among some values are on."""
-    on_gpu = any(isinstance(value, Tensor) and value.is_cuda for value in values)
-    return torch.autocast("cuda" if on_gpu else "cpu", enabled=False)
+    types = [
+        value.device.type for value in values if isinstance(value, Tensor) and value.device.type in ("cuda", "mps")
+    ]
+    return torch.autocast(types[0] if types else "cpu", enabled=False)
 
 
 def _widened(value: object) -> object:

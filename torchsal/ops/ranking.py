@@ -6,7 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchsal.ops.constants import numbers
 from torchsal.ops.precision import full_precision
+
+_TOLERANCE = 1e-5
+"""`propagate` stops where the terms of its series have fallen to this, far below one level of a saved map."""
 
 
 class Ranker:
@@ -63,6 +67,27 @@ def rank(weights: Tensor, seeds: Tensor, alpha: float = 0.99, self_influence: bo
         tensor([4., 2.])
     """
     return Ranker(weights, alpha, self_influence).rank(seeds)
+
+
+@full_precision
+def propagate(transitions: Tensor, seeds: Tensor, alpha: float) -> Tensor:
+    """Do as `Ranker.average` in float32, by matrix products alone: 24 of them at α = 0.9.
+
+    The eigenvalues of P = D⁻¹W lie in [-1, 1], where (1 - αx)⁻¹ is a multiple of 1 + 2 Σ rᵏ Tₖ(x). Chebyshev's
+    polynomials Tₖ follow from Tₖ₊₁ = 2x Tₖ - Tₖ₋₁.
+
+    Args:
+        transitions: (B, N, N), the rows of P.
+        seeds: (B or 1, N, K), non-negative.
+        alpha: As for `Ranker`.
+    """
+    root = math.sqrt(1 - alpha**2)
+    ratio = (1 - root) / alpha
+    terms = [seeds.expand(transitions.shape[0], -1, -1), transitions @ seeds]
+    while ratio ** len(terms) > _TOLERANCE:
+        terms.append(torch.baddbmm(terms[-2], transitions, terms[-1], beta=-1, alpha=2))
+    weights = tuple((1 - alpha) / root * ratio**order * (2 if order else 1) for order in range(len(terms)))
+    return (torch.stack(terms) * numbers(transitions, weights, 3)).sum(0).clamp(min=0)
 
 
 @full_precision

@@ -13,10 +13,11 @@ from torchsal.ops.resample import resize
 
 def blur(images: Tensor, sigma: float, dims: tuple[int, ...] = (-2, -1)) -> Tensor:
     """Blur (B, C, H, W) with a Gaussian cut at three sigmas, mirrored at the borders."""
-    return _filtered(images, constant(images, _gaussian, sigma, images.dtype), dims, "reflect")
+    return separable_filter(images, constant(images, _gaussian, sigma, images.dtype), dims, "reflect")
 
 
-def _filtered(images: Tensor, taps: Tensor, dims: tuple[int, ...], padding: str) -> Tensor:
+def separable_filter(images: Tensor, taps: Tensor, dims: tuple[int, ...], padding: str) -> Tensor:
+    """Filter along some of the last two dimensions with the same taps, and one of `F.pad`'s modes."""
     blurred = F.pad(
         images, [(len(taps) - odd) // 2 * (dim in dims) for dim in (-1, -2) for odd in (1, 0)], mode=padding
     )
@@ -104,7 +105,7 @@ def guided_upsample(maps: Tensor, photos: Tensor, window: int = 3, epsilon: floa
     small = resize(photos, (maps.shape[2], maps.shape[3])).contiguous() / 255
 
     def mean(planes: Tensor) -> Tensor:
-        return _filtered(planes, numbers(planes, (1 / window,) * window), (-2, -1), "replicate")
+        return separable_filter(planes, numbers(planes, (1 / window,) * window), (-2, -1), "replicate")
 
     colour, level = mean(small), mean(maps)
     covariance = (mean((small[:, :, None] * small[:, None]).flatten(1, 2))).unflatten(1, (3, 3))

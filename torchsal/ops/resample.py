@@ -1,15 +1,13 @@
 """Change the size of images and maps, and move between an image and a window of it."""
 
-import numpy as np
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 # CUDA's antialiasing keeps its weights in shared memory, which runs out at a scale of about 90.
 _MOST_SHRINKING = 64
-_LARGE_PLANE = 2**19
-_FRESH_MEMORY = 2**23
-"""From this many floats, the allocator takes new pages from the system every time."""
 
 
 def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
@@ -32,8 +30,6 @@ def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     if not images.is_cpu and (height > _MOST_SHRINKING * size[0] or width > _MOST_SHRINKING * size[1]):
         between = max(size[0], -(-height // _MOST_SHRINKING)), max(size[1], -(-width // _MOST_SHRINKING))
         return resize(resize(images, between), size)
-    if _is_large_plane(images, size):
-        return _enlarge_plane(images, size)
     if images.is_floating_point():
         return F.interpolate(images, size, mode="bilinear", antialias=size[0] < height or size[1] < width)
     if images.is_cpu:
@@ -42,35 +38,11 @@ def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     return resize(images.float(), size).round().to(torch.uint8)
 
 
-def _is_large_plane(images: Tensor, size: tuple[int, int]) -> bool:
-    if (
-        torch.compiler.is_compiling()
-        or not images.is_cpu
-        or images.dtype != torch.float32
-        or images.shape[:2] != (1, 1)
-    ):
-        return False
-    return size[0] * size[1] > _LARGE_PLANE and size[0] > 2 * images.shape[2] and size[1] >= images.shape[3]
-
-
-def _enlarge_plane(plane: Tensor, size: tuple[int, int]) -> Tensor:
-    """Widen, and then mix whole rows, which the CPU does several times faster than it interpolates single pixels."""
-    height = plane.shape[2]
-    wide = F.interpolate(plane, (height, size[1]), mode="bilinear")[0, 0]
-    places = (torch.arange(0.5, size[0], device=plane.device) * (height / size[0]) - 0.5).clamp(0, height - 1)
-    rows, shares = torch.stack([places.floor(), places.ceil()], dim=1).long(), places.frac()
-    weights = torch.stack([1 - shares, shares], dim=1)
-
-    def mixed(strip: slice) -> Tensor:
-        return F.embedding_bag(rows[strip], wide, mode="sum", per_sample_weights=weights[strip])
-
-    if size[0] * size[1] < _FRESH_MEMORY:
-        return mixed(slice(None))[None, None]
-    # NumPy asks the system for huge pages. Faulting in small ones would take longer than all the arithmetic.
-    enlarged, step = torch.from_numpy(np.empty(size, np.float32)), max(_LARGE_PLANE // size[1], 1)
-    for top in range(0, size[0], step):
-        enlarged[top : top + step] = mixed(slice(top, top + step))
-    return enlarged[None, None]
+def pool_to(planes: Tensor, size: Sequence[int], pool: Callable[..., Tensor] = F.max_pool2d) -> Tensor:
+    """Pool (B, C, H, W) floats to any size. By maxima, a single marked pixel survives."""
+    # Adaptive pooling would do, but MPS has it only for sizes that divide.
+    factors = [-(-side // wanted) for side, wanted in zip(planes.shape[2:], size, strict=True)]
+    return pool(resize_nearest(planes, (factors[0] * size[0], factors[1] * size[1])), factors)
 
 
 def resize_nearest(images: Tensor, size: tuple[int, int]) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsal.errors import TorchsalError, UsageError
+from torchsal.errors import TorchsalError, UsageError, require
 
 Device = str | torch.device | None
 
@@ -19,15 +19,18 @@ _OUT_OF_MEMORY = "can't allocate memory", "not enough memory", "out of memory", 
 
 
 def choose_device(device: Device = None) -> torch.device:
-    """Check the device asked for, or pick the best. Under torchrun, each process takes its own GPU."""
+    """Check the device asked for, or pick any CUDA GPU. Under torchrun, each process takes its own."""
     try:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
         chosen = None
-    if chosen is None or chosen.type not in ("cpu", "cuda"):
-        raise UsageError(f"unknown device {str(device)!r}: use cpu, cuda or cuda:N")
+    if chosen is None or chosen.type not in ("cpu", "cuda", "mps"):
+        raise UsageError(f"unknown device {str(device)!r}: use cpu, cuda, cuda:N or mps")
     if chosen.type == "cpu":
         return torch.device("cpu")
+    if chosen.type == "mps":
+        require(torch.backends.mps.is_available(), "MPS is not available to this PyTorch: use the device cpu")
+        return torch.device("mps", 0)
     if not torch.cuda.is_available():
         raise UsageError("CUDA is not available to this PyTorch: check the GPU's driver, or use the device cpu")
     count = torch.cuda.device_count()
@@ -83,12 +86,14 @@ def send(parts: Sequence[Tensor], device: torch.device) -> Tensor:
     """Join tensors into one batch on a device. A copy overlaps with the device's work only from pinned memory."""
     if not all(part.is_cpu for part in parts):
         return torch.cat([part.to(device) for part in parts])
-    return _joined_on_host(parts, pinned=device.type == "cuda").to(device, non_blocking=True)
+    is_cuda = device.type == "cuda"
+    return _joined_on_host(parts, pinned=is_cuda).to(device, non_blocking=is_cuda)
 
 
 def fetch_later(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
     """Queue copies to the host, and give a function that waits for those alone, not for what is queued after them."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    # Only CUDA's copies are waited for by an event. From MPS, the copy itself has to wait.
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
     done = torch.cuda.current_stream(tensors[0].device).record_event() if tensors[0].is_cuda else None
 
     def wait() -> list[Tensor]:

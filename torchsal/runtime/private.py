@@ -1,4 +1,7 @@
-"""Every call into torch's private interface. Each is tried once, and has a slower public stand-in."""
+"""The private torch calls: CPU kernels that each save over a tenth of a method's time, and an assert.
+
+Each kernel is tried once, and has a slower public stand-in.
+"""
 
 import functools
 import weakref
@@ -13,7 +16,6 @@ from torch import Tensor, nn
 _PACKED: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 # VGG's padding, stride, dilation and groups.
 _GEOMETRY = [1, 1], [1, 1], [1, 1], 1
-_GONE = AttributeError, RuntimeError, TypeError
 
 
 def cpu_has_bfloat16() -> bool:
@@ -63,15 +65,7 @@ class PackedLinear(nn.Linear):
 
 def conv_relu(layer: nn.Conv2d, inputs: Tensor, int8: bool = False) -> Tensor:
     """Apply one of VGG's convolutions and its ReLU. With `int8`, each image's inputs (≥ 0) get their own scale."""
-    kernel = _int8_convolution if int8 else _convolution
-    return kernel(layer, inputs) if _can_pack(layer, kernel) else layer(inputs).relu_()
-
-
-def _works(call: Callable[[], object]) -> bool:
-    try:
-        return call() is not False
-    except _GONE:
-        return False
+    return _int8_convolution(layer, inputs) if int8 and _can_pack(layer, _int8_convolution) else layer(inputs).relu_()
 
 
 def _has_avx512() -> bool:
@@ -94,7 +88,11 @@ def _kernel_works(kernel: Callable[[Any, Tensor], Tensor], dtype: torch.dtype) -
         layer = PackedLinear(8, 8, **form) if kernel in (_linear, _int8_linear) else nn.Conv2d(8, 8, 3, **form)
         for parameter in layer.to_empty(device="cpu").parameters():
             parameter.fill_(1)
-        return _works(lambda: kernel(layer, torch.ones(1, 8, 8, 8, dtype=dtype, device="cpu")))
+        try:
+            kernel(layer, torch.ones(1, 8, 8, 8, dtype=dtype, device="cpu"))
+        except AttributeError, RuntimeError, TypeError:
+            return False
+        return True
 
 
 def _packed(layer: Any, pack: Callable[[Any], Any]) -> Any:
@@ -119,11 +117,6 @@ def _int8_linear(layer: PackedLinear, inputs: Tensor) -> Tensor:
     return F.gelu(output) if layer.gelu else output
 
 
-def _convolution(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
-    weight = _packed(layer, _pack_convolution)
-    return torch.ops.mkldnn._convolution_pointwise(inputs, weight, layer.bias, *_GEOMETRY, "relu", [], "")
-
-
 def _int8_convolution(layer: nn.Conv2d, inputs: Tensor) -> Tensor:
     if len(inputs) > 1:
         return torch.cat([_int8_convolution(layer, image) for image in inputs.split(1)])
@@ -141,12 +134,6 @@ def _pack_int8_linear(layer: nn.Linear) -> tuple[Any, Tensor, Tensor]:
     # With seven bits, the 16-bit sums of a CPU without VNNI cannot saturate.
     levels, scales, zeros = _quantised(layer.weight, 63)
     return torch.ops.onednn.qlinear_prepack(levels, [256, layer.in_features]), scales, zeros
-
-
-def _pack_convolution(layer: nn.Conv2d) -> Any:
-    return torch.ops.mkldnn._reorder_convolution_weight(
-        layer.weight.detach(), *_GEOMETRY, [1, layer.in_channels, 56, 56]
-    )
 
 
 def _pack_int8_convolution(layer: Any) -> tuple[Any, Tensor, Tensor, Tensor]:

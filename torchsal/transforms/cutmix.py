@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchsal.errors import require
-from torchsal.inference.models import cached_model
+from torchsal.inference.models import cached_predictor
 from torchsal.methods import Options
 from torchsal.ops.maps import as_batches
 from torchsal.ops.precision import full_precision
@@ -59,7 +59,7 @@ class SaliencyCutMix(nn.Module):
             require(self.num_classes is not None, "labels that are indices need num_classes")
             labels = labels[:, None] == torch.arange(self.num_classes or 0, device=labels.device)
         if maps is None:
-            maps = cached_model(self.method, images.device, self.options)(images)
+            maps = cached_predictor(self.method, images.device, self.options).predict(images).maps
         maps = torch.cat([resize(part, (images.shape[2], images.shape[3])) for part in as_batches(maps)])
         pasted, share = choose_pastes(maps, math.sqrt(float(self.area.sample())))
         labels = labels.float()

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torchvision import tv_tensors
 
 from torchsal.errors import UsageError
-from torchsal.inference.models import cached_model
+from torchsal.inference.models import cached_predictor
 from torchsal.inference.photos import predict_one
+from torchsal.inference.predictor import Predictor
 from torchsal.methods import Options
-from torchsal.methods.base import Detector
 from torchsal.runtime.devices import ignoring_default_device
 from torchsal.transforms.handover import Handover
 
@@ -54,9 +54,9 @@ class AddSaliency(nn.Module):
         _ = self.model
 
     @functools.cached_property
-    def model(self) -> Detector:
+    def model(self) -> Predictor:
         """The model. It is no submodule, so it stays on the CPU."""
-        return cached_model(self.method, _CPU, self.options)
+        return cached_predictor(self.method, _CPU, self.options)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "model"}

@@ -1,4 +1,4 @@
-"""Ranking on DINO's patches: a glance at the whole photo finds the object, and a closer look outlines it."""
+"""Ranking on DINO's patches: a global pass finds the object, and a crop pass outlines it."""
 
 import math
 from dataclasses import dataclass
@@ -10,23 +10,26 @@ from torchsal.features.colour import stretch_contrast
 from torchsal.features.dino import DinoKeys
 from torchsal.features.vit import DINO
 from torchsal.methods.base import Stages
-from torchsal.methods.dino.head import DEPTHS, LAYOUT, Head, Heads
+from torchsal.methods.dino.head import DEPTHS, Heads
 from torchsal.methods.dino.ranking import rank_patches, refine
 from torchsal.methods.learned import LearnedDetector, LearnedSettings
 from torchsal.methods.prior import find_prior
 from torchsal.ops.resample import crop, enclose, resize, uncrop, window_around
 
+# These were tuned on the tuning set.
 BORDER_POWER = 1.2, -2.5, 0.25
 """The borders' weight with no object, its slope in the object's share of the frame, and its floor."""
-PRIOR_IN_WINDOW = 0.7
+PROBS_IN_WINDOW = 0.7
+"""A second object that the ranking passed over still lies in the window if the head is sure of it."""
 WINDOW_RAMP = 0.4, 0.1
+"""The score from which a patch lies in the window, and the width of a ramp that keeps its sides from jumping."""
 WINDOW_MARGIN = 0.08, 0.04
 """On each side: a share of the object's extent, and one of the frame."""
 SMALLEST_WINDOW = 0.3
 SURE = 0.5, 0.3
-"""The glance is sure of a patch from a tenth above this prior and this ranking."""
+"""The global pass is sure of a patch from a tenth above this probability and this ranking."""
 GATE = 0.3, 0.5
-"""A map fades in as the prior's highest value rises from the one to the other."""
+"""A map fades in as the highest probability rises from the first of these to the second."""
 STEEPNESS = 30.0
 KNEE, FLATTENING = 2.5, 0.6
 """Past this logit the sigmoid loses this much of its steepness, so that 8 bits still tell sure from surer."""
@@ -54,71 +57,55 @@ class FastDinoSettings(DinoSettings):
     look_size: int = 208
 
 
-class DinoPasses(DinoKeys):
-    """The network, at the sizes and depths of the two passes."""
-
-    def __init__(self, settings: DinoSettings) -> None:
-        super().__init__((settings.glance_size, settings.look_size), settings.weights)
-        self.glance_size, self.look_size = (settings.glance_size,) * 2, (settings.look_size,) * 2
-
-    def glance(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the whole photo's keys and attention."""
-        return self.forward(resize(images, self.glance_size), DEPTHS["glance"])
-
-    def zoom(self, images: Tensor, window: Tensor) -> Tensor:
-        """Enlarge each image's window to the size of the look."""
-        return crop(images, window, self.look_size)
-
-    def look(self, zoomed: Tensor) -> Tensor:
-        """Give the window's keys."""
-        return self.forward(zoomed, DEPTHS["look"])[0]
-
-
 class Dino(LearnedDetector):
-    """Two-stage ranking on DINO's keys, from a fitted prior, once on the photo and once on the object's window."""
+    """Two-stage ranking on DINO's keys, from a fitted head, once on the photo and once on the object's window."""
 
-    calibration = 0.12, 1.05, 0.49, -0.76, -0.51
     settings: DinoSettings
-    network: DinoPasses
-    prior: Heads
+    backbone: DinoKeys
+    head: Heads
 
     def __init__(self, settings: DinoSettings) -> None:
         prior = find_prior(settings.prior, "dino")
-        super().__init__(settings, DinoPasses(settings), prior, Heads(Head(), Head()), LAYOUT)
+        if prior.layout != {"blocks": DEPTHS}:
+            raise prior.refusal(f"it was fitted with other blocks, {prior.layout}, than this method's {DEPTHS}")
+        with torch.device("meta"):
+            head = Heads()
+        super().__init__(settings, DinoKeys((settings.glance_size, settings.look_size), settings.weights), head, prior)
+
+    def describe(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the keys of both passes' blocks, and the class token's attention."""
+        keys, attention = self.backbone(stretch_contrast(images), (*DEPTHS["glance"], DEPTHS["look"][1]))
+        return keys.unflatten(-1, (3, -1)), attention
 
     def stages(self, images: Tensor, hints: Tensor | None, labels: Tensor | None) -> Stages:
-        """Glance, zoom, look, refine."""
-        images = stretch_contrast(images)
-        keys, _ = self.network.glance(images)
-        prior = self.prior.glance(keys).sigmoid()
+        """Rank on the whole photo, rank again on the object's window, and refine."""
+        images, crop_size = stretch_contrast(images), (self.settings.look_size,) * 2
+        keys, _ = self.backbone(resize(images, (self.settings.glance_size,) * 2), DEPTHS["glance"])
+        probs = self.head.glance(keys).sigmoid()
         # The borders are background unless the object is large enough to reach them.
         start, slope, floor = BORDER_POWER
-        border_power = (start + slope * prior.mean(1, keepdim=True)).clamp(floor, 1)
-        glance = rank_patches(keys, self.prior.glance, prior, border_power, hints)
-        # A second object that the ranking passed over still gets its closer look if the prior is sure of it.
-        window = choose_window(torch.maximum(glance["nodes"], PRIOR_IN_WINDOW * glance["prior"]))
+        border_power = (start + slope * probs.mean(1, keepdim=True)).clamp(floor, 1)
+        whole = rank_patches(keys, self.head.glance, probs, border_power, hints)
+        window = choose_window(torch.maximum(whole.nodes, PROBS_IN_WINDOW * whole.probability))
 
-        zoomed = self.network.zoom(images, window)
-        keys = self.network.look(zoomed)
-        prior = self.prior.look(keys).sigmoid()
-        zoomed_hints = None if hints is None else self.network.zoom(hints, window)
-        glanced = crop(torch.cat([glance["prior"], glance["nodes"]], dim=1), window, (math.isqrt(keys.shape[1]),) * 2)
-        by_prior, by_rank = (((g - start) * 10).clamp(0, 1) for g, start in zip(glanced.split(1, 1), SURE, strict=True))
-        look = rank_patches(keys, self.prior.look, prior, border_power, zoomed_hints, found=by_prior * by_rank)
-        refined = refine(look["nodes"], zoomed)
+        zoomed, zoomed_hints = (
+            crop(images, window, crop_size),
+            None if hints is None else crop(hints, window, crop_size),
+        )
+        keys, _ = self.backbone(zoomed, DEPTHS["look"])
+        earlier = crop(torch.cat([whole.probability, whole.nodes], dim=1), window, (math.isqrt(keys.shape[1]),) * 2)
+        by_head, by_rank = (((e - start) * 10).clamp(0, 1) for e, start in zip(earlier.split(1, 1), SURE, strict=True))
+        part = rank_patches(
+            keys, self.head.look, self.head.look(keys).sigmoid(), border_power, zoomed_hints, by_head * by_rank
+        )
+        refined = refine(part.nodes, zoomed)
 
-        # Rescaling always finds an object, so the prior decides whether there is one.
-        highest = glance["prior"].amax((1, 2, 3), keepdim=True)
-        gate = ((highest - GATE[0]) / (GATE[1] - GATE[0])).clamp(0, 1)
+        # Rescaling always finds an object, so the head decides whether there is one.
+        gate = ((whole.probability.amax((1, 2, 3), keepdim=True) - GATE[0]) / (GATE[1] - GATE[0])).clamp(0, 1)
         if hints is not None:
             gate = torch.maximum(gate, hints[:, :1].amax((2, 3), keepdim=True))
-        return {
-            **{f"glance: {name}": stage for name, stage in glance.items()},
-            "window": zoomed,
-            **{f"look: {name}": stage for name, stage in look.items()},
-            "refined": refined,
-            "map": uncrop(refined, window, (images.shape[2], images.shape[3])) * gate,
-        }
+        scores = uncrop(refined, window, (images.shape[2], images.shape[3])) * gate
+        return whole.named("global") | {"window": zoomed} | part.named("crop") | {"refined": refined, "map": scores}
 
     def sharpen(self, scores: Tensor) -> Tensor:
         """Pass scores through a sigmoid about 0.5."""
@@ -129,6 +116,6 @@ class Dino(LearnedDetector):
 
 
 def choose_window(nodes: Tensor) -> Tensor:
-    """Box all that a (B, 1, h, w) glance found, with a margin, inside the frame."""
+    """Box all that (B, 1, h, w) scores hold, with a margin, inside the frame."""
     box = enclose(((resize(nodes, (64, 64)) - WINDOW_RAMP[0]) / WINDOW_RAMP[1]).clamp(0, 1))
     return window_around(box, *WINDOW_MARGIN, SMALLEST_WINDOW)

@@ -6,44 +6,54 @@ import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.errors import FileError, OnError
-from torchsal.features.colour import stretch_contrast
-from torchsal.features.dino import DinoV2Tokens
-from torchsal.features.vit import DINOV2
 from torchsal.fitting.cache import Cache
-from torchsal.fitting.dinov2.pictures import KINDS, SIDE, Picture
-from torchsal.fitting.dinov2.tables import Fields, Rows, Table, joined
+from torchsal.fitting.pictures import SIDE, Picture
+from torchsal.fitting.tables import Fields, Rows, Table
+from torchsal.inference.models import load_predictor
 from torchsal.io.images import read_image
 from torchsal.io.stamps import code_digest, digest, state_of
-from torchsal.methods.dinov2 import patches
-from torchsal.methods.dinov2.method import FastDinoV2Settings
-from torchsal.methods.dinov2.patches import BLOCKS, CUES, describe
+from torchsal.methods import Options
+from torchsal.methods.learned import LearnedDetector
+from torchsal.methods.prior import Prior
 from torchsal.ops.resample import crop, enclose, resize, to_bytes, window_around
 from torchsal.runtime.progress import Reporter
 from torchsal.runtime.threads import Workers
 
-SMALL_SIDE = FastDinoV2Settings.glance_size
+VIEW_SIDES = {"dinov2": (280, 210), "dino": (288, 208)}
+"""For each family, the network's input for most views, and for those that stand for its fast method."""
 LABEL_SIZE = SIDE // 2, SIDE // 2
 WINDOWS, SMALL_VIEWS = 0.16, 0.12
 """How many of each there are for each photo."""
 ALSO_SMALL = Picture.studio, Picture.sign
-"""These pictures are described at the size of `dinov2-fast` too, whose patches are coarser than their thin parts."""
+"""These pictures are described at the size of the fast method too, whose patches are coarser than their thin parts."""
 FEW_PHOTOS = 150
 """A smaller set gets as many views as this, up to `MOST_VIEWS` times its own share."""
 MOST_VIEWS = 5
 _WHOLE_FRAME, _MIRRORED_FRAME = (0.0, 0.0, 1.0, 1.0), (1.0, 0.0, 0.0, 1.0)
 
 
-def cache_key(paths: Sequence[str], network: DinoV2Tokens) -> str:
-    """Name the photos, and the network, constants and code that describe them."""
-    constants = {name: value for name, value in vars(patches).items() if name.isupper()}
-    code = code_digest("features", "ops", "io", "methods/dinov2", "fitting/dinov2")
-    return digest([os.path.exists(path) and state_of(path) for path in paths], network.digest, constants, code)
+def load_for_views(prior: Prior, weights: str | os.PathLike[str] | None, device: torch.device) -> LearnedDetector:
+    """Load the network to train. A method with two passes takes two sizes, as the views need."""
+    large, small = VIEW_SIDES[prior.family]
+    options = Options(prior=prior, weights=weights, glance_size=large, look_size=small)
+    return cast(
+        LearnedDetector, load_predictor("dino" if prior.family == "dino" else "dinov2-fine", device, options).network
+    )
+
+
+def cache_key(paths: Sequence[str], network: LearnedDetector, prior: Prior) -> str:
+    """Name the photos, and the backbone, layout and code that describe them."""
+    code = code_digest("features", "ops", "io", "methods", "fitting")
+    return digest(
+        [os.path.exists(path) and state_of(path) for path in paths], network.backbone.digest, prior.layout, code
+    )
 
 
 class Store:
@@ -58,10 +68,14 @@ class Store:
     """
 
     def __init__(
-        self, cache: Cache, paths: Sequence[str], network: DinoV2Tokens, workers: Workers, reporter: Reporter
+        self, cache: Cache, paths: Sequence[str], network: LearnedDetector, workers: Workers, reporter: Reporter
     ) -> None:
         self.cache, self.paths, self.network, self.workers, self.reporter = cache, paths, network, workers, reporter
-        self.batch_size = 4 if network.device.type == "cpu" else 64
+        self.device, (self.small_side, self.side) = (
+            network.backbone.device,
+            sorted(map(int, network.backbone.positions)),
+        )
+        self.batch_size = 4 if self.device.type == "cpu" else 64
         self.photos = self.table("photos", "", {"readable": ("?", ()), "pixels": ("u1", (3, SIDE, SIDE))})
 
     def table(self, name: str, source: str, fields: Fields) -> Table:
@@ -101,87 +115,92 @@ class Store:
 
     def whole(self) -> Table:
         """Describe every photo as it is. Row i is photo i."""
-        return self._views("whole", "", SIDE, len(self.paths), lambda index: self._framed(index, _WHOLE_FRAME, SIDE))
+        return self._views("whole", "", self.side, len(self.paths), lambda index: self._framed(index, _WHOLE_FRAME))
 
     def small(self, photos: Sequence[int]) -> tuple[Table, list[int]]:
-        """Describe some photos mirrored, at the size of `dinov2-fast`. Also give each row's photo."""
+        """Describe some photos mirrored, at the size of the fast method. Also give each row's photo."""
         count = min(_count(SMALL_VIEWS, len(photos)), len(photos))
         chosen = [photos[index * len(photos) // count] for index in range(count)]
 
         def view(index: int) -> Rows:
-            return self._framed(chosen[index], _MIRRORED_FRAME, SMALL_SIDE)
+            return self._framed(chosen[index], _MIRRORED_FRAME)
 
-        return self._views("small", digest(list(photos)), SMALL_SIDE, count, view), chosen
+        return self._views("small", digest(list(photos)), self.small_side, count, view), chosen
 
     def windows(self, weights: dict[int, float], labels: Table) -> Table:
-        """Describe windows around the objects of photos drawn by weight, as a second look or a box gives them."""
+        """Describe windows around the objects of photos drawn by weight, as a crop pass or a box gives them."""
         photos, ends = list(weights), list(itertools.accumulate(weights.values()))
         count = _count(WINDOWS, len(photos))
 
         def view(index: int) -> Rows:
-            photo, chance = photos[bisect.bisect(ends, (index + 0.5) / count * ends[-1])], random.Random(index)
+            photo, rng = photos[bisect.bisect(ends, (index + 0.5) / count * ends[-1])], random.Random(index)
             box = enclose((labels.read([photo])["label"] > 127).float())
-            window = window_around(box, chance.uniform(0.05, 0.25), chance.uniform(0, 0.05), chance.uniform(0.1, 0.3))
-            window = window[:, [2, 1, 0, 3]] if chance.random() < 0.8 else window
+            window = window_around(box, rng.uniform(0.05, 0.25), rng.uniform(0, 0.05), rng.uniform(0.1, 0.3))
+            window = window[:, [2, 1, 0, 3]] if rng.random() < 0.8 else window
             pixels = resize(read_image(self.paths[photo])[None], (2 * SIDE, 2 * SIDE)) / 255
-            image = resize(crop(pixels, window, (2 * SIDE, 2 * SIDE)), (SIDE, SIDE))
+            image = crop(pixels, window, (2 * SIDE, 2 * SIDE))
             return {"image": image, "photo": torch.tensor([photo]), "window": window}
 
-        return self._views("windows", digest(labels.path.name, weights), SIDE, count, view)
+        return self._views("windows", digest(labels.path.name, weights), self.side, count, view)
 
-    def pictures(self, photos: Sequence[int], labels: Table, amount: float) -> list[Table]:
-        """Describe composed pictures of every kind, which keep their own labels. `amount` scales their number."""
+    def pictures(
+        self, photos: Sequence[int], labels: Table, kinds: dict[Callable[[Picture], None], float]
+    ) -> list[Table]:
+        """Describe composed pictures, which keep their own labels. `kinds` has how many there are for each photo."""
 
-        def view(kind: Callable[[Picture], None], side: int, index: int) -> Rows:
-            chance = random.Random(f"{kind.__name__} {index}")
+        def view(kind: Callable[[Picture], None], index: int) -> Rows:
+            rng = random.Random(f"{kind.__name__} {index}")
 
             def draw() -> Tensor:
-                photo = [chance.choice(photos)]
+                photo = [rng.choice(photos)]
                 return torch.cat([self.photos.read(photo)["pixels"], labels.read(photo)["label"]], dim=1) / 255
 
-            kind(picture := Picture(draw, chance))
+            kind(picture := Picture(draw, rng))
             label = to_bytes(F.avg_pool2d(picture.label, 2))
-            return {"image": resize(picture.pixels, (side, side)), "label": label, "ids": picture.ids[..., ::2, ::2]}
+            return {"image": picture.pixels, "label": label, "ids": picture.ids[..., ::2, ::2]}
 
         own: Fields = dict.fromkeys(("label", "ids"), ("u1", (1, *LABEL_SIZE)))
         source = digest(labels.path.name, list(photos))
         tables = []
-        for kind, share in KINDS.items():
-            name, count = kind.__name__, _count(share * amount, len(photos))
-            tables.append(self._views(name, source, SIDE, count, partial(view, kind, SIDE), own))
+        for kind, share in kinds.items():
+            name, count = kind.__name__, _count(share, len(photos))
+            tables.append(self._views(name, source, self.side, count, partial(view, kind), own))
             if kind in ALSO_SMALL:
-                small = partial(view, kind, SMALL_SIDE)
-                tables.append(self._views(f"small_{name}", source, SMALL_SIDE, count, small, own))
+                tables.append(self._views(f"small_{name}", source, self.small_side, count, partial(view, kind), own))
         return tables
 
-    def _framed(self, photo: int, window: tuple[float, ...], side: int) -> Rows:
-        image = resize(self.photos.read([photo])["pixels"] / 255, (side, side))
+    def _framed(self, photo: int, window: tuple[float, ...]) -> Rows:
+        image = self.photos.read([photo])["pixels"] / 255
         image = image.flip(-1) if window == _MIRRORED_FRAME else image
         return {"image": image, "photo": torch.tensor([photo]), "window": torch.tensor([window])}
 
     def _views(
         self, name: str, source: str, side: int, count: int, view: Callable[[int], Rows], own: Fields | None = None
     ) -> Table:
-        nodes, channels = (side // DINOV2.patch) ** 2, (len(BLOCKS), DINOV2.width)
+        architecture, (blocks, cues) = self.network.backbone.architecture, self.network.head.inputs
+        nodes, width = (side // architecture.patch) ** 2, architecture.width
         fields: Fields = {
-            "features": ("i1", (nodes, *channels)),
-            "offset": ("f4", (1, *channels)),
-            "step": ("f4", (1, *channels)),
-            "cues": ("f2", (nodes, CUES)),
-            "pixels": ("u1", (3, side // 2, side // 2)),
+            "features": ("i1", (nodes, blocks, width)),
+            "offset": ("f4", (1, blocks, width)),
+            "step": ("f4", (1, blocks, width)),
+            "cues": ("f2", (nodes, cues)),
         }
         fields |= own or {"photo": ("i4", ()), "window": ("f4", (4,))}
 
         def rows(missing: range) -> Iterator[Rows]:
-            for batch in joined(self.workers.map(view, missing, self.batch_size), self.batch_size):
-                images = stretch_contrast(batch.pop("image").to(self.network.device))
-                described, pixels = describe(self.network, images)[0], to_bytes(F.avg_pool2d(images, 2))
+            made = self.workers.map(view, missing, self.batch_size)
+            while views := list(itertools.islice(made, self.batch_size)):
+                batch = {name: torch.cat([row[name] for row in views]) for name in views[0]}
+                tokens, cues = self.network.describe(resize(batch.pop("image").to(self.device), (side, side)))
                 # Eight bits for each channel's own range halve the disk and lose nothing that shows.
-                offset = described.features.mean(1, keepdim=True)
-                centred = described.features - offset
+                centred = tokens - (offset := tokens.mean(1, keepdim=True))
                 step = centred.abs().amax(1, keepdim=True).clamp(min=1e-6) / 127
-                columns = {"offset": offset, "step": step, "cues": described.cues, "pixels": pixels}
-                yield batch | columns | {"features": centred.div_(step).round_().to(torch.int8)}
+                yield batch | {
+                    "features": centred.div_(step).round_().to(torch.int8),
+                    "offset": offset,
+                    "step": step,
+                    "cues": cues,
+                }
 
         action = f"describing {name.replace('_', ' ')}"
         return self.table(name, source, fields).fill(count, rows, action, self.reporter)

@@ -1,6 +1,5 @@
 """Rows of arrays on disk, which a later run takes up where this one stopped."""
 
-import itertools
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -62,10 +61,3 @@ class Table:
             for name, values in batch.items():
                 rows[name] = values.numpy(force=True)
             yield from rows
-
-
-def joined(rows: Iterable[Rows], size: int) -> Iterator[Rows]:
-    """Join single rows into batches."""
-    remaining = iter(rows)
-    while part := list(itertools.islice(remaining, size)):
-        yield {name: torch.cat([row[name] for row in part]) for name in part[0]}

@@ -14,20 +14,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.features.network import network_dtype
-from torchsal.fitting.dinov2.muon import Muon
-from torchsal.fitting.dinov2.simulation import simulate
-from torchsal.fitting.dinov2.tables import Rows, Table
-from torchsal.fitting.dinov2.views import Store
+from torchsal.fitting.muon import Muon
+from torchsal.fitting.simulation import simulate
+from torchsal.fitting.tables import Rows, Table
+from torchsal.fitting.views import Store
 from torchsal.io.writing import write_file
-from torchsal.methods.dinov2.head import CELLS, Head
-from torchsal.methods.dinov2.hinting import hint_cues
+from torchsal.methods.dino.head import Heads
+from torchsal.methods.dinov2.head import Head
+from torchsal.methods.dinov2.prompts import prompt_cues
+from torchsal.ops.hints import Prompts
 from torchsal.ops.resample import crop, resize, resize_nearest
 
 HINTED = {"whole": (0.12, 0.3), "small": (0.25, 0.5), "windows": (0.5, 0.7), "touching": (0.75, 0.2)}
 """For each kind of view, how often it gets hints, and how often those are a box."""
 OTHERS_HINTED = 0.35, 0.2
 DROPPED_CHANNELS = 0.1
+_IOU_SLACK = 0.001
+"""This share of a picture counts as found, so that an empty one has an IoU too."""
 _WARM_UP = 0.05
+"""The share of the steps over which the rate rises."""
 _SAVE_EVERY_S = 60
 
 
@@ -51,11 +56,13 @@ class Schedule:
     weight_decay: float = 0.1
 
 
-def train(head: Head, samples: Sequence[Sample], labels: Table, schedule: Schedule, store: Store, saved: Path) -> None:
+def train(
+    head: Head | Heads, samples: Sequence[Sample], labels: Table, schedule: Schedule, store: Store, saved: Path
+) -> None:
     """Fit a head in place. Its progress is saved now and then, and a later call with that file goes on from it."""
-    device, batches = store.network.device, _batches(samples, schedule)
+    device, batches = store.device, _batches(samples, schedule)
     dtype = network_dtype("auto", device)
-    trained = {name: weight for name, weight in head.named_parameters() if name not in ("mean", "deviation")}
+    trained = dict(head.named_parameters())
     # Muon suits the square-ish matrices within a network, not those at its narrow ends.
     inner = {name for name, weight in trained.items() if weight.ndim == 2 and min(weight.shape) >= 64}
     optimisers = (
@@ -78,12 +85,11 @@ def train(head: Head, samples: Sequence[Sample], labels: Table, schedule: Schedu
         torch.save(state, content := io.BytesIO())
         write_file(saved, content.getvalue(), lambda _: None)
 
-    for weight in trained.values():
-        weight.requires_grad_()
+    head.requires_grad_()
     steps, last_saved = range(start, len(batches)), time.monotonic()
-    loaded = store.workers.map(lambda step: _load(batches[step], labels, Random(step)), steps)
+    loaded = store.workers.map(lambda step: _load(batches[step], labels, head, Random(step)), steps)
     for batch, step in zip(store.reporter.track(loaded, "training", len(steps), "steps"), steps, strict=True):
-        batch = {name: values.to(device, non_blocking=True) for name, values in batch.items()}
+        batch = {name: values.to(device) for name, values in batch.items()}
         with torch.enable_grad():
             _loss(head, batch, dtype).backward()
         torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
@@ -98,37 +104,29 @@ def train(head: Head, samples: Sequence[Sample], labels: Table, schedule: Schedu
     head.requires_grad_(False)
 
 
-def standardised(head: Head, rows: Rows, dtype: torch.dtype, kept: Tensor | float = 1.0) -> Tensor:
-    """Give a table's features as the head takes them, in one pass, with each channel scaled by `kept`."""
-    offset, step = head.standardise(rows["offset"]) * kept, rows["step"] / head.deviation * kept
-    return rows["features"].to(dtype).mul_(step.to(dtype)).add_(offset.to(dtype))
-
-
-def run_head(head: Head, features: Tensor, cues: Tensor, hint_cues: Tensor | None = None) -> Tensor:
-    """Give the head's logits, in the precision of the features."""
-    # Within an outer autocast, even a disabled one, the cache would keep the weights of the first step for good.
-    with torch.autocast(features.device.type, torch.bfloat16, features.dtype == torch.bfloat16, cache_enabled=False):
-        return head(features, cues.to(features.dtype), hint_cues)
-
-
-def _loss(head: Head, batch: Rows, dtype: torch.dtype) -> Tensor:
+def _loss(head: Head | Heads, batch: Rows, dtype: torch.dtype) -> Tensor:
     """Cross-entropy, and each picture's soft IoU, by which a small object counts as much as a large one."""
-    features, cues = standardised(head, batch, dtype, batch["kept"]), None
+    # Standardising is affine, so it joins dequantising and dropout in one pass over the tokens.
+    offset = head.standardise(batch["offset"])
+    step = (head.standardise(batch["offset"] + batch["step"]) - offset) * batch["kept"]
+    tokens, cues = batch["features"].to(dtype).mul_(step.to(dtype)).add_((offset * batch["kept"]).to(dtype)), None
     if hinted := len(batch["hints"]):
-        cues = F.pad(hint_cues(features[:hinted], batch["hints"]), (0, 0, 0, 0, 0, len(features) - hinted))
-    logits = run_head(head, features, batch["cues"], cues)
-    chance, label = logits.sigmoid(), batch["label"]
-    overlap, slack = (chance * label).sum((1, 2, 3)), label[0].numel() / 1000
-    iou = (overlap + slack) / ((chance + label).sum((1, 2, 3)) - overlap + slack)
-    return F.binary_cross_entropy_with_logits(logits, label) + 1 - iou.mean()
+        cues = F.pad(prompt_cues(tokens[:hinted], Prompts.of(batch["hints"])), (0, 0, 0, 0, 0, len(tokens) - hinted))
+    # Within an outer autocast, even a disabled one, the cache would keep the weights of the first step for good.
+    with torch.autocast(tokens.device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False):
+        logits = head(tokens, batch["cues"].to(dtype), cues)
+    probs, label = logits.sigmoid(), batch["label"].expand_as(logits)
+    overlap, slack = (probs * label).sum((1, 2, 3)), label[0].numel() * _IOU_SLACK
+    iou = (overlap + slack) / ((probs + label).sum((1, 2, 3)) - overlap + slack)
+    return F.binary_cross_entropy_with_logits(logits, label) + head.iou_weight * (1 - iou.mean())
 
 
 def _batches(samples: Sequence[Sample], schedule: Schedule) -> list[list[Sample]]:
     """Spread each sample's showings evenly over the run, in batches of one size of grid each."""
-    chance, showings = Random(0), []
+    rng, showings = Random(0), []
     for sample in samples:
-        count = int(sample.weight * schedule.epochs + chance.random())
-        showings += [((turn + chance.random()) / count, sample) for turn in range(count)]
+        count = int(sample.weight * schedule.epochs + rng.random())
+        showings += [((turn + rng.random()) / count, sample) for turn in range(count)]
     batches: list[list[Sample]] = []
     filling: dict[object, list[Sample]] = {}
     for _, sample in sorted(showings, key=lambda showing: showing[0]):
@@ -139,20 +137,20 @@ def _batches(samples: Sequence[Sample], schedule: Schedule) -> list[list[Sample]
     return batches + list(filling.values())
 
 
-def _load(samples: list[Sample], labels: Table, chance: Random) -> Rows:
+def _load(samples: list[Sample], labels: Table, head: Head | Heads, rng: Random) -> Rows:
     """Read a batch with its labels, and make up hints for some of it. Those samples come first."""
     hinted, plain = [], []
     for table, index, _ in samples:
         row = table.read([index])
-        size = (CELLS * math.isqrt(row["cues"].shape[1]),) * 2
+        size = (head.cells * math.isqrt(row["cues"].shape[1]),) * 2
         if "label" in row:
             row["label"], ids = resize(row["label"] / 255, size), resize_nearest(row["ids"], size)[0]
         else:
             whole, ids = labels.read(row["photo"].tolist())["label"] / 255, None
             row["label"] = F.avg_pool2d(crop(whole, row["window"], (3 * size[0], 3 * size[1])), 3)
         share, box_share = HINTED.get(table.kind, OTHERS_HINTED)
-        if chance.random() < share:
-            hints, label = simulate(row["label"][0], ids, chance, box_share)
+        if head.takes_prompts and rng.random() < share:
+            hints, label = simulate(row["label"][0], ids, rng, box_share)
             hinted.append(row | {"hints": hints[None], "label": label[None]})
         else:
             plain.append(row)
@@ -160,6 +158,6 @@ def _load(samples: list[Sample], labels: Table, chance: Random) -> Rows:
         name: torch.cat([row[name] for row in hinted + plain])
         for name in ("features", "offset", "step", "cues", "label")
     }
-    draws = torch.rand(batch["step"].shape, generator=torch.Generator().manual_seed(chance.getrandbits(63)))
+    draws = torch.rand(batch["step"].shape, generator=torch.Generator().manual_seed(rng.getrandbits(63)))
     hints = torch.cat([row["hints"] for row in hinted]) if hinted else torch.empty(0)
     return batch | {"hints": hints, "kept": (draws > DROPPED_CHANNELS) / (1 - DROPPED_CHANNELS)}

@@ -1,1 +1,0 @@
-"""Fit the prior of the `dino` methods."""

@@ -1,1 +1,0 @@
-"""Fit the prior of the `dinov2` methods."""

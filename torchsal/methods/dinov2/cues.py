@@ -1,0 +1,60 @@
+"""What the head is told of each patch beside its tokens: how it ranks from the borders, and the class token's view."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchsal.features.colour import to_lab
+from torchsal.methods.dinov2.layout import Layout
+from torchsal.ops.constants import constant
+from torchsal.ops.graph import colour_log_affinity, patch_borders, patch_log_affinity
+from torchsal.ops.ranking import border_prior, propagate
+
+# Each cue has a floor and a scale that bring it to a spread of about 1. The shipped heads were fitted with these.
+_RANK_FLOOR, _RANK_SCALE = 0.001, 3
+_ATTENTION_FLOOR, _ATTENTION_SCALE = 0.02, 2
+_LIKENESS_SCALE = 3
+
+
+def colours_of(images: Tensor, patch: int) -> tuple[Tensor, Tensor]:
+    """Give the Lab of (B, 3, S, S) RGB at half its size, and that of its patches as (B, N, 3)."""
+    pixels = F.avg_pool2d(images, 2)
+    # The pixels and the patches' means share one conversion, which is many small kernels.
+    colours = pixels.flatten(2), F.avg_pool2d(pixels, patch // 2).flatten(2)
+    lab, patch_lab = to_lab(torch.cat(colours, dim=2)[..., None])[..., 0].split([c.shape[2] for c in colours], 2)
+    return lab.unflatten(2, pixels.shape[2:]), patch_lab.mT
+
+
+def rank_from_borders(tokens: Tensor, lab: Tensor, layout: Layout) -> Tensor:
+    """Rank (B, N, blocks, C) tokens and (B, N, 3) colours from the four borders. Returns (B, graphs, N, 4)."""
+    logits = [
+        colour_log_affinity(lab, graph.reach, graph.temperature)
+        if graph.block is None
+        else patch_log_affinity(
+            centred(tokens[:, :, layout.blocks.index(graph.block)], layout), graph.reach, graph.temperature
+        )
+        for graph in layout.graphs
+    ]
+    borders = constant(lab, patch_borders, math.isqrt(lab.shape[1]))
+    return propagate(torch.stack(logits, dim=1).softmax(-1).flatten(0, 1), borders, layout.alpha).unflatten(
+        0, (-1, len(logits))
+    )
+
+
+def centred(tokens: Tensor, layout: Layout) -> Tensor:
+    """Take a share of their mean from (B, N, C) tokens."""
+    return torch.sub(tokens, tokens.mean(1, keepdim=True), alpha=layout.centring)
+
+
+def join_cues(ranks: Tensor, tokens: Tensor, class_token: Tensor, attention: Tensor) -> Tensor:
+    """Give (B, N, cues), which say nothing of what kind of thing a patch shows. Each graph's two come first."""
+    by_graph = ranks.flatten(0, 1)
+    # Eq. 5 tells the order of the patches, and the logarithm how far the best is from any border at all.
+    reached = 1 + (by_graph.sum(-1, keepdim=True) + _RANK_FLOOR).log() / _RANK_SCALE
+    rankings = torch.cat([border_prior(by_graph), reached], dim=-1).unflatten(0, (-1, ranks.shape[1]))
+    last = tokens[:, :, -1]
+    likeness = last @ class_token.mT / last.norm(dim=-1, keepdim=True) / class_token.norm(dim=-1, keepdim=True)
+    attended = (attention * tokens.shape[1] + _ATTENTION_FLOOR).log() / _ATTENTION_SCALE
+    return torch.cat([*rankings.unbind(1), _LIKENESS_SCALE * likeness, attended], dim=-1)

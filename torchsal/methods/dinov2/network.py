@@ -1,0 +1,162 @@
+"""The network of the `dinov2` methods: the paper's border rankings, fused with a transformer's tokens by a head."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchsal.features.colour import stretch_contrast
+from torchsal.features.dino import DinoV2Tokens
+from torchsal.features.vit import DINOV2
+from torchsal.methods.base import Output, Stages
+from torchsal.methods.dinov2.cues import centred, colours_of, join_cues, rank_from_borders
+from torchsal.methods.dinov2.head import Head
+from torchsal.methods.dinov2.layout import Layout
+from torchsal.methods.dinov2.prompts import for_the_head, prompt_cues, rank_from_clicks
+from torchsal.methods.learned import LearnedDetector, LearnedSettings
+from torchsal.methods.prior import find_prior
+from torchsal.ops.confidence import estimate_iou
+from torchsal.ops.constants import numbers
+from torchsal.ops.graph import as_grid
+from torchsal.ops.hints import Prompts
+from torchsal.ops.refine import diffuse
+from torchsal.ops.resample import resize
+
+# These were tuned on the three tuning sets.
+DIFFUSION_ROUNDS, DIFFUSION_DISTANCES = 4, (1, 2, 4)
+TEMPERATURE = 2.0
+"""It undoes the overconfidence that fitting for IoU gives the head."""
+BIAS, BIAS_BELOW = 0.2, 21
+"""Diffusion wears away what is thinner than a patch, so the logits gain this for each patch that a side lacks."""
+STEEPNESS = 16.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DinoV2Settings(LearnedSettings):
+    """The options of `dinov2`."""
+
+    working_size: int = 280
+    glance_size: int = 280
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes(DINOV2.patch, "glance_size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FastDinoV2Settings(DinoV2Settings):
+    """The options of `dinov2-fast`."""
+
+    glance_size: int = 210
+
+
+@dataclass(frozen=True, kw_only=True)
+class FineDinoV2Settings(DinoV2Settings):
+    """The options of `dinov2-fine`."""
+
+    working_size: int = 560
+    look_size: int = 280
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes(DINOV2.patch, "look_size")
+
+
+class Features(NamedTuple):
+    """What `encode` gives. It does not depend on the prompts, so it can be kept for further ones."""
+
+    tokens: Tensor
+    """(B, N, blocks, C)."""
+    cues: Tensor
+    """(B, N, K)."""
+    ranks: Tensor
+    """(B, graphs, N, 4), from the four borders."""
+    lab: Tensor
+    """(B, 3, S / 2, S / 2)."""
+
+
+class Decoded(NamedTuple):
+    """What `decode` gives."""
+
+    logits: Tensor
+    """(B, 1, h, w), a few to a patch."""
+    confidence: Tensor
+    """(B,)."""
+
+
+class SaliencyNetwork(LearnedDetector):
+    """One pass: `encode`, `decode` and `refine`. Its prior's file chooses its backbone, graphs and head."""
+
+    settings: DinoV2Settings
+    backbone: DinoV2Tokens
+    head: Head
+
+    def __init__(self, settings: DinoV2Settings) -> None:
+        prior, always_crops = find_prior(settings.prior, "dinov2"), isinstance(settings, FineDinoV2Settings)
+        layout, crop_size = Layout.of(prior), getattr(settings, "look_size", settings.glance_size)
+        backbone = DinoV2Tokens((settings.glance_size, crop_size), settings.weights, layout.architecture)
+        with torch.device("meta"):
+            head = Head(layout)
+        super().__init__(settings, backbone, head, prior, always_crops)
+        self.layout, self.crop_size, self.always_crops = layout, crop_size, always_crops
+
+    def encode(self, images: Tensor, size: int | None = None) -> Features:
+        """Run the backbone and the rankings on (B, 3, S, S) RGB in [0, 1], at `glance_size` or at `look_size`."""
+        images = stretch_contrast(resize(images, (size or self.settings.glance_size,) * 2))
+        tokens, class_token, attention = self.backbone(images, self.layout.blocks, self.layout.attending)
+        lab, patch_lab = colours_of(images, self.layout.architecture.patch)
+        ranks = rank_from_borders(tokens, patch_lab, self.layout)
+        return Features(tokens, join_cues(ranks, tokens, class_token, attention), ranks, lab)
+
+    def decode(
+        self, features: Features, hints: Tensor | None = None, earlier: tuple[Tensor, Tensor] | None = None
+    ) -> Decoded:
+        """Run the head.
+
+        Args:
+            features: From `encode`.
+            hints: (B, 2, H, W) over the same frame, for the object and for the background.
+            earlier: For a crop pass: the global pass's logits over the same frame, and their share in the result.
+        """
+        tokens, prompts = self.head.standardise(features.tokens), None if hints is None else Prompts.of(hints)
+        cues = None if prompts is None else prompt_cues(tokens, for_the_head(prompts, earlier is not None))
+        logits = self.head(tokens, features.cues, cues)
+        if earlier is not None:
+            logits = torch.lerp(logits, resize(earlier[0], logits.shape[2:]), earlier[1])
+        if prompts is not None:
+            logits = rank_from_clicks(logits, centred(tokens[:, :, -1], self.layout), prompts, earlier is not None)
+        return Decoded(logits, estimate_iou(logits.sigmoid(), self.calibration))
+
+    def refine(self, features: Features, logits: Tensor) -> Tensor:
+        """Move the logits' edges on to the image's own. Returns (B, 1, S / 2, S / 2) scores in [0, 1]."""
+        return diffuse(self.soften(logits), features.lab, DIFFUSION_ROUNDS, DIFFUSION_DISTANCES)
+
+    def forward(self, images: Tensor, hints: Tensor | None = None, labels: Tensor | None = None) -> Output:
+        """Run one whole pass."""
+        features = self.encode(images)
+        logits, confidence = self.decode(features, hints)
+        probs, scores = logits.sigmoid(), self.refine(features, logits)
+        return Output(scores, probs, confidence, self.name_steps(features) | {"probability": probs, "refined": scores})
+
+    def describe(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the tokens and the cues."""
+        return self.encode(images, images.shape[-1])[:2]
+
+    def name_steps(self, features: Features) -> Stages:
+        """Lay features out as pictures."""
+        stages = {"features": as_grid(features.tokens[:, :, -1])}
+        for index, graph in enumerate(self.layout.graphs):
+            stages[f"{graph.name}: border ranks"] = as_grid(features.ranks[:, index])
+            stages[f"{graph.name}: border prior"] = as_grid(features.cues[..., 2 * index, None])
+        return stages
+
+    def soften(self, logits: Tensor) -> Tensor:
+        """Give tempered probabilities, which favour the object on a coarse grid."""
+        bias = BIAS * max(BIAS_BELOW - logits.shape[-1] // self.layout.cells, 0)
+        return torch.add(numbers(logits, (bias / TEMPERATURE,)), logits, alpha=1 / TEMPERATURE).sigmoid()
+
+    def sharpen(self, scores: Tensor) -> Tensor:
+        """Pass scores through a sigmoid about 0.5, and make zero of what would be saved as zero."""
+        return F.threshold(scores.sub_(0.5).mul_(STEEPNESS).sigmoid_(), 0.5 / 255, 0, inplace=True)
