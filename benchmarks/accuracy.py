@@ -80,7 +80,7 @@ def main():
         "several: P / R",
         "smart / centre / best",
     ]
-    print_row("Data set", "method", "maxF / IoU / MAE", *more * arguments.more, header=True)
+    print_row("Data set", "method", "maxF / IoU / bIoU / MAE", *more * arguments.more, header=True)
     models, device = variants(arguments.methods, priors=arguments.priors), choose_device()
     for folder in arguments.datasets:
         tallies = {name: Tally(arguments.more) for name in models}

@@ -21,7 +21,9 @@ def main():
         scores = [score(torchsal.load(prior=prior), pairs) for pairs in tests]
         print_row(name, *(figures(result[key] for key in HEADLINE) for result in scores), seconds)
 
-    print_row("maxF / IoU / MAE", f"{len(tests[0])} others of the kind", "other kinds", "seconds to fit", header=True)
+    print_row(
+        "maxF / IoU / bIoU / MAE", f"{len(tests[0])} others of the kind", "other kinds", "seconds to fit", header=True
+    )
     show("supervised, as shipped", "supervised")
     photos, masks = [photo for photo, _ in narrow[::2]], narrow[0][1].rpartition("/")[0]
     for count in arguments.counts:

@@ -10,7 +10,7 @@ from torchsal.io.finding import has_image_suffix, is_jpeg_name, walk
 from torchsal.io.pairing import by_stem
 from torchsal.runtime.devices import choose_device
 
-HEADLINE = "max_f", "iou", "mae"
+HEADLINE = "max_f", "iou", "boundary_iou", "mae"
 
 
 def read_dataset(folder, step=1):

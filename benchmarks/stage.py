@@ -17,7 +17,7 @@ from torchsal.io.weights import fetch
 
 ROOT = Path(__file__).parent.parent
 HOST_PYTHON = 3, 12
-CODE = "torchsal", "tests", "benchmarks", "examples"
+CODE = "torchsal", "tests", "benchmarks", "examples", "recipes"
 # Resolving kornia's needs would fetch torch again.
 WHEELS = ["--no-deps", "kornia", "kornia_rs", "lazy_loader", "pycocotools", "webdataset", "braceexpand"], ["typer"]
 CHECK = f"""\

@@ -2,9 +2,12 @@
 
 import argparse
 from pathlib import Path
+from unittest import mock
+
+import torch
 
 import torchsal
-from benchmarks.datasets import figures, load_pairs, on_best_device, print_row, read_dataset, shared_passes
+from benchmarks.datasets import figures, load_pairs, on_best_device, print_row, read_dataset
 from torchsal.features.vgg import VGG
 
 # P, R, F and AUC, from Table 2 of Electronics 12(2):449.
@@ -45,6 +48,19 @@ ABLATIONS = [
     {"superpixels": "fast-slic"},
     {"backbone": "vgg16", "weights": None},
 ]
+
+
+def shared_passes(owner, name):
+    """Patch a function of a network and images, so that models with the same network share their latest passes."""
+    function, recent = getattr(owner, name), []
+
+    def shared(network, images):
+        alike = (result for digest, seen, result in recent if digest == network.digest and torch.equal(seen, images))
+        result = next(alike, None) or function(network, images)
+        recent[:] = (network.digest, images, result), *recent[:1]
+        return result
+
+    return mock.patch.object(owner, name, shared)
 
 
 def main():

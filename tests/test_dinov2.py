@@ -15,9 +15,10 @@ from torchsal.ops.resample import inside, resize
 FAMILY = "dinov2", "dinov2-fast", "dinov2-fine"
 
 
-def test_the_default_is_label_free_dinov2(load):
-    assert torchsal.load().recipe() == load("dinov2", prior="label-free").recipe()
-    assert load("dinov2", prior="supervised").recipe() != load("dinov2").recipe()
+def test_the_default_is_supervised_dinov2_and_the_label_free_prior_shares_no_part_with_it(load):
+    default, other = torchsal.load().recipe(), load("dinov2", prior="label-free").recipe()
+    assert default == load("dinov2", prior="supervised").recipe()
+    assert {key for key in default if default[key] != other[key]} == {"prior", "refiner"}
 
 
 def test_the_three_rankings_are_the_closed_form(load):

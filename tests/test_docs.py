@@ -14,10 +14,13 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+import torch
 from PIL import Image
 
+import torchsal
 from benchmarks import stage, table2
 from examples import train_from_maps
+from recipes import refiner
 from tests.helpers import ROOT, SAMPLES, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -85,6 +88,17 @@ def test_scripts(script, arguments, words, workplace, monkeypatch, capsys):
     monkeypatch.setattr(train_from_maps, "BATCH", 2)
     script.main()
     assert words in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("masks", [[], ["--masks", "masks"]])
+def test_the_refiners_recipe_replaces_only_the_refiner(workplace, monkeypatch, masks):
+    arguments = "photos", "-o", "p.safetensors", "--prior", "label-free", "--steps", "2", "2", "--max-images", "2"
+    monkeypatch.setattr(sys, "argv", ["script", *arguments, *masks])
+    # It sets this for its whole process.
+    monkeypatch.setattr(torch, "set_flush_denormal", lambda _: None)
+    refiner.main()
+    new, old = (torchsal.load(prior=prior).recipe() for prior in ("p.safetensors", "label-free"))
+    assert {key for key in new if new[key] != old[key]} == {"refiner"}
 
 
 def test_all_code_can_be_staged_for_an_older_python(tmp_path):

@@ -75,3 +75,15 @@ def test_the_papers_figures_follow_their_definitions(device):
 def test_logits_are_refused():
     with pytest.raises(ValueError, match=r"in \[0, 1\]"):
         score(torch.full((1, 4, 4), 3.0), torch.ones(1, 4, 4))
+
+
+@given(st.integers(0, 999), st.sampled_from([(30, 40), (300, 400), (500, 900)]))
+def test_boundary_iou_is_that_of_scipys_rims(seed, size):
+    found, truth = resize(torch.rand(2, 1, 5, 6, generator=seeded(seed)), size)[:, 0] > 0.5
+    square = 2 * max(round(0.005 * np.hypot(*size)), 1) + 1
+    first, second = (
+        mask & ~scipy.ndimage.minimum_filter(mask, square, mode="nearest") for mask in (found.numpy(), truth.numpy())
+    )
+    assert score(found[None].float(), truth[None])["boundary_iou"] == pytest.approx(
+        (first & second).sum() / (first | second).sum()
+    )

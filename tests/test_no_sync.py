@@ -60,11 +60,20 @@ def test_forward(model):
     assert not any("_assert" in str(op) for op in mode.ops)
 
 
-@pytest.mark.parametrize(("method", "most"), [("dinov2", 350), ("paper", 450)])
-def test_the_count_of_launches(load, method, most):
+def launches(model):
     """The iteration that ranks counts once, as the solver does, which also runs many kernels."""
-    names = [kernel.name for kernel in kernels_of(load(method, precision="bfloat16"), 8)]
-    assert 100 < len(names) - sum(pair == ("baddbmm", "baddbmm") for pair in itertools.pairwise(names)) <= most
+    names = [kernel.name for kernel in kernels_of(model, 8)]
+    return len(names) - sum(pair == ("baddbmm", "baddbmm") for pair in itertools.pairwise(names))
+
+
+def test_the_count_of_launches(load):
+    whole, unrefined, paper = (load(method, precision="bfloat16") for method in ("dinov2", "dinov2", "paper"))
+    unrefined.held().refine = lambda features, logits: logits
+    assert (
+        100 < launches(paper) <= 450
+        and 100 < launches(unrefined) <= 320
+        and launches(whole) <= launches(unrefined) + 80
+    )
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 2), (4000, 60_000)])

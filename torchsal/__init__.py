@@ -1,4 +1,4 @@
-"""Find the salient object in a photo by ranking on a graph, by default with no human labels."""
+"""Find the salient object in a photo by ranking on a graph."""
 
 import lazy_loader
 

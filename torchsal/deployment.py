@@ -15,14 +15,15 @@ from torchsal.inference.predictor import Predictor
 from torchsal.io.stamps import Stamp
 from torchsal.io.writing import check_output_file, only_over, write_file
 from torchsal.methods import Options, resolve
-from torchsal.methods.dinov2.network import DinoV2Settings
+from torchsal.methods.dinov2.network import DinoV2Settings, SaliencyNetwork
+from torchsal.methods.dinov2.refiner import GUIDE_SCALE
 
 _KIND = "onnx-model"
 _OPSET = 20
 
 
 class AnySize(nn.Module):
-    """Runs a predictor with no choice made from the sizes, which an export would freeze at its example's."""
+    """Runs a predictor without choosing by size in Python, which an export would freeze at its example's."""
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
@@ -31,14 +32,21 @@ class AnySize(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """Turn (B, 3, H, W) uint8 RGB into (B, 1, H, W) maps and (B,) confidences."""
         size, side = image.shape[2:], self.predictor.settings.working_size
-        # Resizing bytes rounds after each axis, and a doubtful photo's map can tell.
-        working = _resize(_resize(image.float(), (size[0], side)).round(), (side, side)).round()
-        output = self.predictor.forward_intermediates(working)
+        network = cast(SaliencyNetwork, self.predictor.network)
+        output = self.predictor.forward_intermediates(_shrink(image, side))
+
+        def second_pass(scores: Tensor, image: Tensor) -> Tensor:
+            return network.upsample(scores, _shrink(image, GUIDE_SCALE * side))
+
+        def plain(scores: Tensor, _: Tensor) -> Tensor:
+            return F.interpolate(scores, (GUIDE_SCALE * side,) * 2, mode="bilinear")
+
+        scores = torch.cond(self.predictor.is_large(size), second_pass, plain, (output.scores, image))
         # As in `enlarge`, scores are sharpened at the larger of the two sizes.
-        scores = F.interpolate(
-            output.scores, cast(list[int], [torch.sym_max(length, side) for length in size]), mode="bilinear"
-        )
-        return _resize(self.predictor.network.sharpen(scores), size).clamp(0, 1), output.confidence
+        larger = cast(list[int], [torch.sym_max(length, side) for length in size])
+        return _resize(network.sharpen(F.interpolate(scores, larger, mode="bilinear")), size).clamp(
+            0, 1
+        ), output.confidence
 
 
 def export_onnx(path: Path, method: str | None, options: Options, overwrite: bool = False) -> None:
@@ -47,12 +55,13 @@ def export_onnx(path: Path, method: str | None, options: Options, overwrite: boo
     require(isinstance(settings, DinoV2Settings), f"only the dinov2 methods export: {method} needs ops that ONNX lacks")
     check_output_file(path, (".onnx",), guard := only_over(_KIND, overwrite))
     try:
-        from onnxscript import opset20 as op
+        import onnxscript
     except ImportError:
         raise UsageError("torchsal onnx needs the extra [onnx]: pip install onnx onnxscript") from None
 
     def cummax(rows: Any, dim: int) -> tuple[Any, Any]:
         """ONNX has no running maximum, but a pool over all that lies before is one. Its indices are never used."""
+        op: Any = onnxscript.opset20
         pooled = op.MaxPool(op.Unsqueeze(rows, [1]), kernel_shape=[rows.shape[1]], pads=[rows.shape[1] - 1, 0])
         return op.Squeeze(pooled[0], [1]), op.Squeeze(pooled[1], [1])
 
@@ -70,10 +79,21 @@ def export_onnx(path: Path, method: str | None, options: Options, overwrite: boo
     assert program is not None
     proto = program.model_proto
     # Each node's notes hold a stack trace, with the paths of this machine.
-    for part in proto.graph, *proto.graph.node, *proto.graph.value_info:
-        part.ClearField("metadata_props")
+    _clear_notes(proto.graph)
     proto.metadata_props.add(key="torchsal", value=str(Stamp(_KIND)))
     write_file(path, proto.SerializeToString(), guard)
+
+
+def _clear_notes(graph: Any) -> None:
+    for part in graph, *graph.node, *graph.value_info:
+        part.ClearField("metadata_props")
+    for branch in (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        _clear_notes(branch)
+
+
+def _shrink(image: Tensor, side: int) -> Tensor:
+    """Resizing bytes rounds after each axis, and a doubtful photo's map can tell."""
+    return _resize(_resize(image.float(), (image.shape[2], side)).round(), (side, side)).round()
 
 
 def _resize(planes: Tensor, size: tuple[int, ...]) -> Tensor:

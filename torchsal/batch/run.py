@@ -18,6 +18,7 @@ from torchsal.batch.destination import Destination
 from torchsal.batch.hint_files import HintsByName, hints_for
 from torchsal.batch.inputs import Finder
 from torchsal.batch.naming import Job, name_outputs
+from torchsal.batch.own_masks import pair_masks
 from torchsal.batch.roots import remember_roots
 from torchsal.batch.shard_outputs import write_shard
 from torchsal.batch.tasks import Saving, SavingFile
@@ -26,6 +27,7 @@ from torchsal.inference.hints import Hints
 from torchsal.inference.predictor import Predictor
 from torchsal.inference.stream import Task, stream
 from torchsal.io.shards import is_shard, shard_stem
+from torchsal.io.truth import MaskKind
 from torchsal.io.writing import (
     NOTES,
     check_output_file,
@@ -68,6 +70,7 @@ class Run:
         reporter: Shows progress and failures.
         hints: A file of hints, which join the folder's corrections; or hints for the only photo, for this run alone.
         report: A file to list the failures in.
+        masks: A folder of masks to refine in place of detecting anything, and how to read them.
     """
 
     def __init__(
@@ -77,6 +80,7 @@ class Run:
         reporter: Reporter,
         hints: Path | Hints | None = None,
         report: Path | None = None,
+        masks: tuple[Path, MaskKind] | None = None,
     ) -> None:
         self.destination, self.reporter, self.summary = destination, reporter, Summary()
         self.report, self.report_guard = report, only_over("report", destination.overwrite)
@@ -97,7 +101,9 @@ class Run:
         if destination.file_name and self.new_hints:
             # A single file has no folder of its own to keep corrections in.
             self.one_off, self.new_hints = self.new_hints[sources[0].name], {}
-        destination.protect(source.path for source in sources)
+        self.masks = {} if masks is None else pair_masks(sources, *masks, defer)
+        destination.protect([*(source.path for source in sources), *(mask.path for mask in self.masks.values())])
+        sources = list(self.masks) or sources
         failed = {path for path, _ in self.unplanned}
         named = name_outputs(sources, list(destination.endings.values()), defer)
         self.all_jobs = [job for job in named if job.source.path not in failed]
@@ -176,8 +182,11 @@ class Run:
     def outstanding(self, pool: Workers) -> list[tuple[Job, list[str]]]:
         """List the jobs with outputs that are missing or stale, and which those are."""
 
+        def stale(job: Job) -> list[str]:
+            return self.destination.stale(job, self.masks[job.source].digest() if self.masks else self.hints_of(job))
+
         def check(jobs: list[Job]) -> list[list[str] | FileError]:
-            return [_caught(self.destination.stale, job, self.hints_of(job)) for job in jobs]
+            return [_caught(stale, job) for job in jobs]
 
         # Most checks are quicker than handing them to a thread one by one.
         step = max(min(len(self.jobs) // (4 * pool.count), 64), 1)
@@ -203,7 +212,14 @@ class Run:
     def file_task(self, job: Job, kinds: list[str]) -> Task:
         """Describe the work on one file."""
         given = job.source.path, job.source.path, self.hints_of(job), self.destination.needs_photo
-        return SavingFile(*given, destination=self.destination, kinds=kinds, job=job, one_off=bool(self.one_off))
+        return SavingFile(
+            *given,
+            destination=self.destination,
+            kinds=kinds,
+            job=job,
+            one_off=bool(self.one_off),
+            mask=self.masks.get(job.source),
+        )
 
     def write_shard(self, job: Job, detect: Callable[[Iterable[Task]], Iterable[Any]]) -> None:
         """Write one shard's outputs. Its photos count only once it is whole."""

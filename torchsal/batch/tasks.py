@@ -5,12 +5,16 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from torchsal.batch.destination import Destination
 from torchsal.batch.naming import Job
+from torchsal.batch.own_masks import OwnMask
 from torchsal.batch.rendering import render
 from torchsal.inference.photos import Result
 from torchsal.inference.stream import Task
 from torchsal.io.decoding import Encoded, reading
+from torchsal.io.masks import read_mask
 from torchsal.io.stamps import Stamp, state_of
 from torchsal.io.writing import write_file
 
@@ -32,7 +36,16 @@ class SavingFile(Saving):
 
     job: Job
     one_off: bool
+    mask: OwnMask | None
     state: str = ""
+    mask_digest: str | None = None
+
+    def read_mask(self) -> torch.Tensor | None:
+        """Read the user's own mask, if there is one."""
+        if self.mask is None:
+            return None
+        self.mask_digest = self.mask.digest()
+        return torch.from_numpy(read_mask(*self.mask))
 
     def read(self) -> Encoded:
         """Read the file once, so that the stamp names the very bytes that are decoded."""
@@ -45,7 +58,7 @@ class SavingFile(Saving):
         """Write the outputs."""
         outputs, self.is_empty = self.destination.outputs(self.job), result.confidence == 0
         for kind in self.kinds:
-            stamp = self.destination.stamp(self.job, kind, self.hints, self.content, self.state)
+            stamp = self.destination.stamp(self.job, kind, self.mask_digest or self.hints, self.content, self.state)
             self.replaces |= os.path.lexists(outputs[kind])
             content = render(result, self.destination.style, stamp, self.job.source.name, self.hints, self.one_off)
             write_file(outputs[kind], content, self.destination.guard(self.job, kind, self.content))

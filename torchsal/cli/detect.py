@@ -1,7 +1,7 @@
 """`torchsal detect`, `torchsal explain` and `torchsal onnx`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast, get_args
 
 import typer
 from typer import Option
@@ -9,7 +9,7 @@ from typer import Option
 import torchsal
 from torchsal.cli import options
 from torchsal.cli.options import split
-from torchsal.errors import printable, require
+from torchsal.errors import check_choice, printable, require
 from torchsal.runtime.progress import Reporter
 
 
@@ -24,6 +24,8 @@ def detect(
     hints: Annotated[
         Path | None, Option(help="Clicks and boxes for many photos, as JSON Lines. They are kept.")
     ] = None,
+    masks: Annotated[Path | None, Option(help="A folder of your own masks, to refine in place of detecting.")] = None,
+    mask_kind: options.MaskKind = "auto",
     threshold: Annotated[float, Option(help="Where the object's edge lies in the map, from 0 to 1.")] = 0.5,
     background: Annotated[str | None, Option(help="A colour to lay cutouts on: a name, #rrggbb or R,G,B.")] = None,
     crop: Annotated[bool, Option("--crop", help="Crop cutouts to the object.")] = False,
@@ -51,7 +53,9 @@ def detect(
     from torchsal.batch.choices import choose_destination
     from torchsal.batch.run import Run
     from torchsal.inference.hints import Hints
+    from torchsal.inference.masks import mask_predictor
     from torchsal.inference.models import load_predictor
+    from torchsal.io.truth import MaskKind
     from torchsal.methods import resolve
     from torchsal.runtime.devices import claim_device
 
@@ -61,9 +65,19 @@ def detect(
     one_off = Hints.of([text.split(",") for text in click or ()], box and box.split(","))
     require(one_off is None or hints is None, "give --hints, or else --click and --box")
     given: Any = {"weights": weights, "backbone": backbone, "prior": prior, "precision": precision, "compile": compile}
+    check_choice("--mask-kind", mask_kind, get_args(MaskKind))
+    require(not masks or not (method or one_off or hints), "with --masks nothing is detected: give no method or hints")
     method, chosen = resolve(method, given)[0], claim_device(device)
-    run = Run(inputs, destination, Reporter(), one_off or hints, report)
-    if (summary := run.finish(load_predictor(method, chosen, given), chosen, batch_size, workers)) is None:
+    run = Run(
+        inputs,
+        destination,
+        Reporter(),
+        one_off or hints,
+        report,
+        None if masks is None else (masks, cast(MaskKind, mask_kind)),
+    )
+    predictor = load_predictor(method, chosen, given) if masks is None else mask_predictor(prior, chosen)
+    if (summary := run.finish(predictor, chosen, batch_size, workers)) is None:
         return
     print(printable(f"{summary}: {output}"))
     raise typer.Exit(1 if summary.failures else 0)

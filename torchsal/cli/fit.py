@@ -15,7 +15,7 @@ def fit(
     output: Annotated[Path, Option("--output", "-o", help="The .safetensors file to write.")],
     masks: Annotated[Path | None, Option(help="A folder with masks for some or all of the photos.")] = None,
     method: Annotated[str | None, Option(help="The family to fit for: dinov2 (the default) or dino.")] = None,
-    prior: Annotated[str | None, Option(help="Where to start: label-free, supervised (with masks), or a file.")] = None,
+    prior: Annotated[str | None, Option(help="Where to start: supervised (the default), label-free or a file.")] = None,
     from_scratch: Annotated[
         bool, Option("--from-scratch", help="Start from nothing. It needs thousands of photos.")
     ] = False,

@@ -20,7 +20,7 @@ Method = Annotated[
 ]
 Weights = Annotated[Path | None, Option(help="A local .pth or .safetensors file, in place of the download.")]
 Backbone = Annotated[str | None, Option(help="vgg19 (the default) or vgg16, for the paper's methods.")]
-Prior = Annotated[str | None, Option(help="label-free (the default), supervised, or a file made by `torchsal fit`.")]
+Prior = Annotated[str | None, Option(help="supervised (the default), label-free, or a file made by `torchsal fit`.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. By default, a CUDA GPU if there is one.")]
 Workers = Annotated[
     int | None, Option(min=1, max=256, help="Threads for files. By default, one for each core, up to 16.")

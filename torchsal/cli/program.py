@@ -32,7 +32,7 @@ def overview(
         bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Find the salient object in photos, by default with no human labels.
+    """Find the salient object in photos.
 
     \b
     Examples:

@@ -29,12 +29,13 @@ HEADINGS = {
     "s_measure": "S",
     "e_measure": "E",
     "weighted_f": "wF",
+    "boundary_iou": "bIoU",
     "mean_f": "meanF",
     "adaptive_f": "adpF",
     "max_e": "maxE",
     "adaptive_e": "adpE",
 }
-ONE_SET = tuple(HEADINGS)[:10]
+ONE_SET = tuple(HEADINGS)[:11]
 SEVERAL_SETS = "max_f", "mae", "iou", "s_measure"
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "[": "{[}", "*": "{*}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"} | {char: f"\\{char}" for char in "&%$#_{}"}

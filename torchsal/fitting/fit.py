@@ -53,7 +53,7 @@ def fit(
         images: Image files, folders, and text files with one path to a line.
         masks: A folder with masks for some or all of the photos, paired by relative path and stem.
         method: The prior serves this method's family. That of `dino` always starts from nothing.
-        prior: Where to start. By default "supervised" with masks, and "label-free" without.
+        prior: Where to start. By default "supervised".
         from_scratch: Start from nothing, which needs thousands of photos. Without masks, `dino` is the teacher.
         backbone: For a fit from scratch, the hub name of another DINOv2 than ViT-S.
         weights: A local copy of the backbone's weights.
@@ -91,7 +91,8 @@ def fit(
         working_on(device),
         Workers(workers) as pool,
     ):
-        start = find_prior(prior or ("supervised" if masks and family == "dinov2" else "label-free"), family)
+        # From scratch, this gives only the layout and the refiner, which without masks has seen none.
+        start = find_prior("label-free" if from_scratch and not masks else prior, family)
         start = _untrained(start, backbone) if from_scratch else start
         network = load_for_views(start, weights, device)
         with open_cache(cache, cache_key(photos.paths, network, start), reporter) as files:

@@ -22,9 +22,11 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             for matrix in (matrix for matrix in group["params"] if matrix.grad is not None):
                 momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
-                update = _orthogonal(matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM))
-                scale = max(matrix.shape[0] / matrix.shape[1], 1) ** 0.5
-                matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"] * scale)
+                update = _orthogonal(matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM).flatten(1))
+                scale = max(update.shape[0] / update.shape[1], 1) ** 0.5
+                matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
+                    update.reshape_as(matrix), alpha=group["lr"] * scale
+                )
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:

@@ -31,10 +31,12 @@ TUNING = Schedule(epochs=16, batch_size=8, matrix_rate=0.004, other_rate=0.003, 
 """For a head that is fitted already."""
 TUNING_SHOWINGS = 4000
 """A larger set gets fewer epochs, to keep to this many samples shown, but no fewer than from scratch."""
-FEWEST_STEPS, _SMALLEST_BATCH = 32, 4
+_SMALLEST_BATCH = 4
+FEWEST_STEPS = {"dinov2": 32, "dino": 160}
 """From scratch, a tiny set gets smaller batches and more epochs, as if each of its epochs had this many steps."""
-INTERPOLATION_PHOTOS = 2
-"""With n labelled photos, the weights move n / (n + this) of the way from their start to what was learned."""
+INTERPOLATION_PHOTOS = {"masks": 2, "teacher": 12}
+"""With n labelled photos, the weights move n / (n + this) of the way from their start to what was learned.
+A teacher's maps say less than masks do."""
 VALIDATION_STRIDE, MOST_HELD_OUT = 5, 200
 """Every fifth photo with a mask is held out, up to this many."""
 TEACHER_SHARE = 0.5
@@ -46,7 +48,7 @@ SMALL_AREA = 0.07
 """A smaller label counts as this large."""
 PICTURES_WITH_MASKS = 0.5
 """Masks need fewer composed pictures than a teacher's maps do."""
-_STANDARDISING_PHOTOS = 64
+_STANDARDISING_VIEWS = 64
 
 
 class Fit:
@@ -62,6 +64,7 @@ class Fit:
     def __init__(self, photos: Photos, store: Store, start: Prior, weights: str | os.PathLike[str] | None) -> None:
         self.photos, self.store, self.start, self.backbone_weights = photos, store, start, weights
         self.head, self.from_scratch = store.network.head, start.weights is None
+        self.source = "masks" if photos.masks else "teacher"
 
     def run(self, on_error: OnError) -> Prior:
         """Fit the head."""
@@ -78,15 +81,16 @@ class Fit:
 
         samples = self.samples(readable, known, labels)
         if self.from_scratch:
-            rows = self.whole.read(known[:: max(len(known) // _STANDARDISING_PHOTOS, 1)])
-            self.head.measure((rows["features"] * rows["step"] + rows["offset"]).to(self.store.device))
+            some = (table.read([row]) for table, row, _ in samples[:: max(len(samples) // _STANDARDISING_VIEWS, 1)])
+            tokens = torch.cat([rows["features"] * rows["step"] + rows["offset"] for rows in some], dim=1)
+            self.head.measure(tokens.to(self.store.device))
         initial = self.prior()
         if unknown or (self.from_scratch and not self.photos.masks):
             labels = self.relabel(self.trained(initial, samples, labels, FIRST_ROUND), labels, unknown or known)
             # The labelled photos keep at least half of the total weight.
             weight = min(len(samples) / max(len(unknown), 1), 1)
             samples += [Sample(self.whole, photo, weight) for photo in unknown]
-        share = 1.0 if self.from_scratch else len(known) / (len(known) + INTERPOLATION_PHOTOS)
+        share = 1.0 if self.from_scratch else len(known) / (len(known) + INTERPOLATION_PHOTOS[self.source])
         learned = self.trained(initial, samples, labels, LAST_ROUND).tensors
         fitted = dataclasses.replace(
             initial, tensors={k: v.lerp(learned[k], share) for k, v in initial.tensors.items()}
@@ -129,11 +133,7 @@ class Fit:
 
     def weights(self, photos: Sequence[int], labels: Table) -> dict[int, float]:
         """Say how often to show each photo. The mean is 1."""
-        power = (
-            0
-            if self.photos.masks and not self.from_scratch
-            else SIZE_POWERS["masks" if self.photos.masks else "teacher"]
-        )
+        power = 0 if self.photos.masks and not self.from_scratch else SIZE_POWERS[self.source]
         areas = [int((labels.read([photo])["label"] > 127).sum()) / SIDE**2 for photo in photos]
         # A teacher that finds nothing in a photo has most likely failed.
         weights = [max(area, SMALL_AREA) ** -power if area else 1.0 for area in areas]
@@ -175,8 +175,9 @@ class Fit:
         """Train the head from some weights."""
         self.head.load_state_dict(initial.tensors)
         if self.from_scratch:
-            batch_size = min(schedule.batch_size, max(len(samples) // FEWEST_STEPS, _SMALLEST_BATCH))
-            epochs = schedule.epochs * max(FEWEST_STEPS * batch_size / len(samples), 1)
+            steps = FEWEST_STEPS[self.start.family]
+            batch_size = min(schedule.batch_size, max(len(samples) // steps, _SMALLEST_BATCH))
+            epochs = schedule.epochs * max(steps * batch_size / len(samples), 1)
             schedule = dataclasses.replace(schedule, epochs=epochs, batch_size=batch_size)
         else:
             epochs = min(max(TUNING_SHOWINGS / len(samples), LAST_ROUND.epochs), TUNING.epochs)

@@ -10,6 +10,8 @@ from torchsal.ops.hints import Prompts, keep_clicked
 from torchsal.ops.resample import crop, enclose, feathered, inside, pool_to, resize, uncrop, widen, window_around
 
 # These were tuned on the three tuning sets.
+TEMPERATURE = 2.0
+"""It undoes the overconfidence that fitting for IoU gives the head."""
 WINDOW_RAMP = 0.25, 0.1
 """The window holds all that has this share of the highest probability. Over the ramp's width, no side can jump."""
 WINDOW_MARGIN = 0.1, 0.04
@@ -30,7 +32,8 @@ def with_crop_pass(network: SaliencyNetwork, images: Tensor, hints: Tensor | Non
     frame, cells = (images.shape[2], images.shape[3]), (logits.shape[2], logits.shape[3])
     probs, scores = logits.sigmoid(), network.refine(features, logits)
 
-    window = choose_window(network.soften(logits)) if hints is None else _hinted_window(network.soften(logits), hints)
+    tempered = (logits / TEMPERATURE).sigmoid()
+    window = choose_window(tempered) if hints is None else _hinted_window(tempered, hints)
     extent = (window[:, 2:] - window[:, :2]).mean(1)[:, None, None, None]
     global_share = GLOBAL_SHARE[0] + (GLOBAL_SHARE[1] - GLOBAL_SHARE[0]) * extent
     # Mirrored, the crop pass makes other mistakes than the global one, even where the window is the whole frame.

@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageColor
 
 from torchsal.errors import UsageError, require
+from torchsal.inference.alpha import alpha_logits
 from torchsal.inference.hints import with_margin
+from torchsal.inference.masks import mask_predictor, refine_mask
 from torchsal.inference.matting import matte
 from torchsal.inference.objects import box_of
 from torchsal.inference.photos import Result
+from torchsal.ops.precision import full_precision
 
 Colour = str | Sequence[int]
 RGB = tuple[int, int, int]
@@ -34,6 +38,7 @@ def as_colour(colour: Colour | None) -> RGB | None:
     return red, green, blue
 
 
+@full_precision
 def cut_out(result: Result, threshold: float, background: RGB | None, margin: float | None) -> Image.Image:
     """Give the object with nothing of its old background: transparent around it, or on a colour.
 
@@ -49,7 +54,15 @@ def cut_out(result: Result, threshold: float, background: RGB | None, margin: fl
     # A background is in sRGB, so the object must be too.
     as_stored = background is None or photo.profile is None
     pixels = photo.own if as_stored and photo.own is not None else photo.pixels
-    rgba = matte(pixels.cpu(), result.saliency.cpu(), threshold, photo.alpha, result.clicks)
+    if result.refiner is None:
+        # This method has no refiner, so its map is refined as a user's mask would be.
+        result = refine_mask(
+            mask_predictor("label-free", torch.device("cpu")), photo, (result.saliency > threshold).cpu(), result.clicks
+        )
+        threshold = 0.5
+    assert result.refiner is not None
+    logits = alpha_logits(result.refiner, photo.pixels.cpu(), result.saliency.cpu(), threshold, result.clicks)
+    rgba = matte(pixels.cpu(), logits, photo.alpha)
     if margin is not None and (box := box_of(rgba[..., 3] > _FAINTEST)):
         left, top, right, bottom = with_margin(box, margin, *rgba.shape[:2])
         rgba = np.ascontiguousarray(rgba[top:bottom, left:right])

@@ -1,8 +1,6 @@
-"""Find how opaque each pixel of an object's edge is, and its colour without the old background."""
+"""Turn the refiner's alpha into a cutout's pixels. Against a plain background, colour tells fur and blur better."""
 
-import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,93 +8,101 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from torchsal.inference.hints import Points
-from torchsal.inference.objects import box_of, separate
+from torchsal.inference.objects import box_of
 from torchsal.io.depth import Pixels
-from torchsal.ops.precision import full_precision
+from torchsal.ops.refine import box_blur, dilate
 from torchsal.ops.resample import resize, to_bytes
 
+# These were tuned on the composites of `benchmarks.cutouts`.
 GRID_PIXELS = 384**2
 """The colours on each side of the edge are modelled at this size, and then judge each pixel of the photo."""
 BAND = 10
-"""How far from the map's edge, in pixels of that grid, the true edge may lie."""
+"""How far from the edge, in pixels of that grid, fur or blur may reach."""
 MIXED = 4
-"""Pixels this near to the map's edge are taken to be mixed."""
+"""Pixels this near to the edge are taken to be mixed."""
 CELL = 4
 """The models change once in this many pixels of the grid."""
 NOISE = 1.3
 """A colour counts as pure within this many deviations of its side's own variety."""
 TRUST = 0.5, 0.32
 """Noise-to-separation ratios between which the colour model fades in."""
+PLAIN = 0.09, 0.045
+"""Deviations of the background's colour between which it does so too. A busy background's details pass for fur."""
+FAINTEST = 0.02
+"""Alpha within this of 0 or 1 becomes that, so that no haze remains."""
+SMALLEST_ISLAND = 0.0001
+"""As a share of the frame."""
 _FLAT = 1e-5
-_POINTS_AT_ONCE = 2**17
+_PIXELS_AT_ONCE = 2**20
 
 
-@full_precision
-def matte(
-    pixels: Tensor, saliency: Tensor, threshold: float, limit: Tensor | None = None, clicks: Points = ()
-) -> Pixels:
+def matte(pixels: Tensor, logits: Tensor, limit: Tensor | None = None) -> Pixels:
     """Cut an object out. Away from its edge, each pixel is either the photo's own and opaque, or all zeros.
 
     Args:
         pixels: (3, H, W) uint8, on the CPU.
-        saliency: (H, W) in [0, 1].
-        threshold: Where the object's edge lies in the map.
+        logits: (1, 1, h, w) of alpha, over the same frame.
         limit: (H, W) uint8, the photo's own alpha.
-        clicks: What they are on is kept, however small.
 
     Returns:
         (H, W, 4) RGBA.
     """
-    height, width = saliency.shape
+    height, width = pixels.shape[1:]
     scale = min(math.sqrt(GRID_PIXELS / (height * width)), 1)
     grid = max(round(height * scale), 1), max(round(width * scale), 1)
-    rgba = np.zeros((height, width, 4), np.uint8)
-    small = resize(saliency[None, None], grid)
-    solid = torch.zeros_like(small)
-    for place, region in separate((small[0, 0] > threshold).numpy(), tuple((x * scale, y * scale) for x, y in clicks)):
-        solid[0, 0][place] += torch.from_numpy(region)
-    near, within = _dilate(solid, BAND), 1 - _dilate(1 - solid, BAND)
-    # Outside is 0, the edge's band 1, and inside 2.
-    zones = Image.fromarray((near + within)[0, 0].to(torch.uint8).numpy())
-    zones_in_photo = np.asarray(zones.resize((width, height), Image.Resampling.NEAREST))
-    if (box := box_of(zones_in_photo)) is None:
-        return rgba
+    refined = _to_levels(logits.sigmoid())
+    solid = (resize(refined, grid) > 127).float()
+    band = dilate(solid, BAND) * dilate(1 - solid, BAND)
     models = _colour_models(resize(pixels[None], grid) / 255, solid)
-    # Where the map is vague over a whole region, it is made steep, so that no ghost remains.
-    gain = 1 / (_dilate(small, 1) + _dilate(-small, 1)).clamp(min=0.02)
-    depth = _mean(near - within, BAND // 2)
-    shape = torch.cat([gain, (2 * depth - 1).clamp(0, 1), solid], dim=1)
+    # Colour fades out towards the band's rims, and never takes away a part too thin to have a colour model of its own.
+    thin = dilate(solid * (1 - dilate(1 - dilate(1 - solid, MIXED), MIXED + 2)), 1)
+    shape = torch.cat([(2 * box_blur(band, BAND // 2) - 1).clamp(0, 1), thin], dim=1)
+    trusted = (band * resize(models[:, -1:], grid) > 0).to(torch.uint8)
 
+    alpha = np.array(Image.fromarray(refined[0, 0].numpy()).resize((width, height), Image.Resampling.BILINEAR))
+    is_open = np.asarray(Image.fromarray(trusted[0, 0].numpy()).resize((width, height), Image.Resampling.NEAREST))
+    rgba = np.zeros((height, width, 4), np.uint8)
+    if (box := box_of(alpha | is_open)) is None:
+        return rgba
     left, top, right, bottom = box
-    rows_at_once, colours = max(8 * _POINTS_AT_ONCE // (right - left), 1), pixels.permute(1, 2, 0).numpy()
+    rows_at_once, colours = max(_PIXELS_AT_ONCE // (right - left), 1), pixels.permute(1, 2, 0).numpy()
     for start in range(top, bottom, rows_at_once):
         strip = slice(start, min(start + rows_at_once, bottom)), slice(left, right)
-        out, zone = rgba[strip], zones_in_photo[strip]
-        words = np.array(Image.fromarray(colours[strip]).convert("RGBA")).view(np.uint32)[..., 0]
-        np.multiply(words, zone == 2, out=out.view(np.uint32)[..., 0])
-        y, x = np.nonzero(zone == 1)
+        out, levels = rgba[strip], alpha[strip]
+        out[:] = np.asarray(Image.fromarray(colours[strip]).convert("RGBA"))
+        y, x = np.nonzero((is_open[strip] > 0) | ((levels > 0) & (levels < 255)))
         places = torch.from_numpy(np.stack([(x + left + 0.5) / width, (y + start + 0.5) / height], axis=-1)).float()
-        colour = torch.from_numpy(words[y, x].view(np.uint8).reshape(-1, 4)[:, :3].T.copy()) / 255
-        level = torch.from_numpy(saliency.numpy()[strip][y, x]) - threshold
-        out[y, x] = to_bytes(_unmix(colour, level, _at(models, places), _at(shape, places))).T.numpy()
-        if limit is not None:
-            np.minimum(out[..., 3], limit.numpy()[strip], out=out[..., 3])
-        out.view(np.uint32)[..., 0] *= out[..., 3] > 0
+        colour, share = torch.from_numpy(out[y, x, :3].T.copy()) / 255, torch.from_numpy(levels[y, x]) / 255
+        foreground, share = _unmix(colour, share, _at(models, places), _at(shape, places))
+        out[y, x, :3], levels[y, x] = to_bytes(foreground).T.numpy(), _to_levels(share).numpy()
+    within = slice(top, bottom), slice(left, right)
+    levels = _without_islands(alpha[within], SMALLEST_ISLAND * height * width)
+    rgba[within][..., 3] = levels if limit is None else np.minimum(levels, limit.numpy()[within])
+    rgba[within].view(np.uint32)[..., 0] *= rgba[within][..., 3] > 0
     return rgba
 
 
-def _unmix(colour: Tensor, level: Tensor, models: Tensor, shape: Tensor) -> Tensor:
-    """Give the (4, P) foreground and alpha of points, from their colour, their map less its threshold, and models."""
+def _to_levels(alpha: Tensor) -> Tensor:
+    return to_bytes((alpha - FAINTEST) / (1 - 2 * FAINTEST))
+
+
+def _unmix(colour: Tensor, refined: Tensor, models: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the (3, P) foreground and (P,) alpha of points, from their colour and the refiner's alpha."""
     front, back, slopes, (offset, trust) = models[:3], models[3:6], models[6:9], models[9:]
-    gain, depth, solid = shape
+    depth, thin = shape
     by_colour = ((slopes * colour).sum(0) + offset).clamp_(0, 1)
-    # At the band's rims, alpha meets what lies beyond them.
-    by_map = torch.lerp(solid.round(), (level * gain + 0.5).clamp_(0, 1), (2 * depth).clamp(max=1))
-    alpha = torch.lerp(by_map, by_colour, trust * depth)
+    alpha = torch.maximum(torch.lerp(refined, by_colour, trust * depth), refined * thin)
     # Forte and Pitié's estimate: the side's own colour, corrected by what the mix of both leaves unexplained.
-    foreground = front + alpha * (colour - torch.lerp(back, front, alpha))
-    return torch.cat([foreground, ((alpha[None] - 0.02) / 0.96).clamp_(0, 1)])
+    return front + alpha * (colour - torch.lerp(back, front, alpha)), alpha
+
+
+def _without_islands(alpha: Pixels, smallest: float) -> Pixels:
+    """Clear each separate patch of alpha that has too few nearly opaque pixels, but never the largest."""
+    import scipy.ndimage  # slow to import, and maps do not need it
+
+    ids, count = scipy.ndimage.label(alpha, np.ones((3, 3)))
+    opaque = np.bincount(ids[alpha > 192], minlength=count + 1)
+    return alpha * (opaque >= max(min(float(opaque.max()), smallest), 1))[ids] if count > 1 else alpha
 
 
 def _colour_models(image: Tensor, solid: Tensor) -> Tensor:
@@ -105,7 +111,7 @@ def _colour_models(image: Tensor, solid: Tensor) -> Tensor:
     means, covariances, cells = [], [], (-(-image.shape[2] // CELL), -(-image.shape[3] // CELL))
     for side in solid, 1 - solid:
         # Pixels near the edge are mixed, so they count only where a part is too thin to have any others.
-        purity = 1 - _dilate(1 - side, MIXED) + 0.003 * side
+        purity = 1 - dilate(1 - side, MIXED) + 0.003 * side
         local = _local_mean(resize(moments * purity, cells))[0].permute(1, 2, 0).double()
         mean = local[..., 1:4]
         means.append(mean)
@@ -120,12 +126,19 @@ def _colour_models(image: Tensor, solid: Tensor) -> Tensor:
         for c in covariances
     )
     noise = noise_in_front + noise_behind
+    variety = covariances[1].diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True).clamp(min=0).sqrt()
     alike = (front - back).abs().amax(-1, keepdim=True) < 0.01
-    trust = ((noise - TRUST[0]) / (TRUST[1] - TRUST[0])).clamp(0, 1) * ~alike
+    trust = _fading_in(noise, *TRUST) * _fading_in(variety, *PLAIN) * ~alike
     span = (1 - noise).clamp(min=1 - TRUST[0])
-    slopes = direction / span * (trust > 0)
-    offset = torch.where(trust > 0, -((direction * back).sum(-1, keepdim=True) + noise_behind) / span, 0.5)
+    slopes = direction / span * (noise < 2 * TRUST[0]) * ~alike
+    offset = torch.where(
+        slopes.any(-1, keepdim=True), -((direction * back).sum(-1, keepdim=True) + noise_behind) / span, 0.5
+    )
     return torch.cat([front, back, slopes, offset, trust], dim=-1).permute(2, 0, 1)[None].float()
+
+
+def _fading_in(values: Tensor, start: float, end: float) -> Tensor:
+    return ((values - start) / (end - start)).clamp(0, 1)
 
 
 def _local_mean(weighted: Tensor) -> Tensor:
@@ -133,25 +146,9 @@ def _local_mean(weighted: Tensor) -> Tensor:
     sums = weighted.mean((2, 3), keepdim=True) * 1e-6
     for share in 1, 0.02, 0.001:
         for _ in range(2 if share == 1 else 3):
-            weighted = _mean(weighted, 1)
+            weighted = box_blur(weighted, 1)
         sums = sums + share * weighted
     return sums / sums[:, :1].clamp(min=1e-20)
-
-
-def _dilate(values: Tensor, radius: int) -> Tensor:
-    return _over_square(values, radius, torch.maximum)
-
-
-def _mean(values: Tensor, radius: int) -> Tensor:
-    return _over_square(values, radius, torch.add) / (2 * radius + 1) ** 2
-
-
-def _over_square(values: Tensor, radius: int, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Join shifted copies, which is several times faster than pooling."""
-    joined = F.pad(values, (radius,) * 4, mode="replicate")
-    for dim in 2, 3:
-        joined = functools.reduce(join, joined.unfold(dim, 2 * radius + 1, 1).unbind(-1))
-    return joined
 
 
 def _at(planes: Tensor, places: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchsal.inference.hints import Hints, Points
 from torchsal.inference.predictor import Prediction, Predictor, Prepared
 from torchsal.io.images import ImageLike, Photo, read_photo
+from torchsal.methods.dinov2.refiner import Refiner
 from torchsal.runtime.devices import send, working_on
 
 
@@ -40,14 +41,20 @@ class Result:
     """Only if `prepare` was asked to keep it."""
     clicks: Points = ()
     """Those on an object, which is therefore no speck."""
+    refiner: Refiner | None = None
+    """The one that made the map, if one did."""
+
+
+def as_photo(predictor: Predictor, image: ImageLike, own_colours: bool) -> Photo:
+    """Decode an image. An RGB tensor stays on its device."""
+    if isinstance(image, Tensor) and image.ndim == 3 and len(image) == 3 and image.dtype != torch.uint16:
+        return Photo(predictor.input_checks.as_bytes(image[None], wait=True)[0][0])
+    return read_photo(image, own_colours)
 
 
 def prepare(predictor: Predictor, image: ImageLike, hints: Hints | None = None, keep_photo: bool = False) -> Pending:
     """Decode an image, once, and prepare it."""
-    if isinstance(image, Tensor) and image.ndim == 3 and len(image) == 3 and image.dtype != torch.uint16:
-        photo = Photo(predictor.input_checks.as_bytes(image[None], wait=True)[0][0])
-    else:
-        photo = read_photo(image, own_colours=keep_photo)
+    photo = as_photo(predictor, image, keep_photo)
     prepared = predictor.prepare(photo.pixels[None], hints)
     return Pending(prepared, photo.alpha, photo if keep_photo else None, hints.positive_clicks if hints else ())
 
@@ -66,7 +73,8 @@ def finish(predictor: Predictor, pending: Pending, scores: Tensor, confidence: T
     saliency = predictor.finish(pending.prepared, scores[None])[0, 0]
     if pending.alpha is not None:
         saliency = saliency.mul_(pending.alpha.to(saliency.device)).div_(255)
-    return Result(saliency, float(confidence), pending.photo, pending.clicks)
+    refiner = getattr(predictor.network, "refiner", None)
+    return Result(saliency, float(confidence), pending.photo, pending.clicks, refiner)
 
 
 def predict_one(

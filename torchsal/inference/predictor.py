@@ -16,10 +16,10 @@ from torchsal.inference.crop_pass import with_crop_pass
 from torchsal.inference.hints import Box, Hints
 from torchsal.methods.base import Detector, Output
 from torchsal.methods.dinov2.network import SaliencyNetwork
+from torchsal.methods.dinov2.refining import Refining
 from torchsal.ops.hints import hinted_window, keep_clicked
 from torchsal.ops.maps import as_pair
 from torchsal.ops.precision import full_precision
-from torchsal.ops.refine import guided_upsample
 from torchsal.ops.resample import crop, pool_to, resize, resize_nearest, to_bytes, uncrop
 
 Size = tuple[int, int]
@@ -28,8 +28,6 @@ _VISIBLE_RANGE = 2.5 / 255
 """An image whose channels each vary by less than this shows nothing."""
 _GUIDED_FROM = 3
 """Below this many times the working size's pixels, a photo holds no detail that the working size lacks."""
-_MOST_GUIDE_PIXELS = 1920 * 1080
-"""A map of a few hundred pixels says nothing of edges finer than these."""
 
 
 class Prediction(NamedTuple):
@@ -65,14 +63,13 @@ class Predictor(nn.Module):
 
     def move(self, device: torch.device) -> Self:
         """Go to a device, and take the precision that suits it."""
-        if device.type == "mps" and not isinstance(self.network, SaliencyNetwork):
+        if device.type == "mps" and not isinstance(self.network, Refining):
             cause = "ranks in float64, which MPS lacks" if self.takes else "is quick on a CPU, and unchecked on MPS"
             raise UsageError(f"{self.name} {cause}: use a dinov2 method, or the device cpu")
         # Weights made under inference mode could never again be moved or reloaded outside it.
         with torch.inference_mode(False):
             self.to(device)
-            if self.network.backbone is not None:
-                self.network.backbone.set_precision(self.settings.precision, self.settings.compile)
+            self.network.set_precision(device)
         return self
 
     @property
@@ -211,20 +208,26 @@ class Predictor(nn.Module):
     def enlarge(self, scores: Tensor, size: Size, guide: Tensor | None) -> Tensor:
         """Bring scores to a size, along the edges of a guide if there is one."""
         if guide is not None:
-            scores = guided_upsample(scores, guide.to(scores.device))
+            # Photo by photo on a CPU, where a batch of this size would outgrow the cache.
+            step = 1 if scores.is_cpu and not torch.compiler.is_compiling() else None
+            pairs = (
+                zip(scores.split(step), guide.split(step), strict=True) if step and len(scores) else [(scores, guide)]
+            )
+            scores = _joined([self.network.upsample(*pair) for pair in pairs])
         elif size[0] * size[1] < self.settings.working_size**2:
             # In this order, a coarse cell holds the share of it that is object.
             return resize(self.network.sharpen(scores.clone()), size).clamp_(0, 1)
         enlarged = resize(scores, size)
         return self.network.sharpen(enlarged.clone() if enlarged is scores else enlarged)
 
+    def is_large(self, size: Sequence[int]) -> bool:
+        """Say whether maps of this size can show more than the working size does."""
+        return size[0] * size[1] >= _GUIDED_FROM * self.settings.working_size**2
+
     def _guide(self, photos: Tensor, size: Size) -> Tensor | None:
         """Keep as much of the photos as `enlarge` needs for maps of this size, if anything."""
-        pixels = size[0] * size[1]
-        if not self.network.guided_upsampling or pixels < _GUIDED_FROM * self.settings.working_size**2:
-            return None
-        scale = min(math.sqrt(_MOST_GUIDE_PIXELS / pixels), 1)
-        return resize(photos, (max(int(size[0] * scale), 1), max(int(size[1] * scale), 1)))
+        guide_size = self.network.guide_size(size) if self.is_large(size) else None
+        return None if guide_size is None else resize(photos, guide_size)
 
 
 def _scores(predictor: Predictor, batches: Sequence[Any], has_click: bool) -> Sequence[Tensor]:

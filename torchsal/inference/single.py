@@ -1,16 +1,18 @@
 """One image in, and its map, objects or cutout out. The model is kept for the next call."""
 
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 from PIL import Image
 from torch import Tensor
 
+from torchsal.errors import require
 from torchsal.inference.cutouts import MARGIN, Colour, as_colour, cut_out
 from torchsal.inference.hints import Hints
+from torchsal.inference.masks import as_mask, mask_predictor, refine_mask
 from torchsal.inference.models import cached_predictor
 from torchsal.inference.objects import Objects, objects_in
-from torchsal.inference.photos import Result, predict_one
+from torchsal.inference.photos import Result, as_photo, predict_one
 from torchsal.io.images import ImageLike
 from torchsal.methods import Options
 from torchsal.runtime.devices import Device, choose_device, ignoring_default_device
@@ -78,6 +80,7 @@ def cutout(
     *,
     clicks: Clicks = None,
     box: Sides = None,
+    mask: Any = None,
     threshold: float = 0.5,
     background: Colour | None = None,
     crop: bool = False,
@@ -88,6 +91,8 @@ def cutout(
 
     Args:
         image: As for `detect`, like the method, the device, the clicks and the box.
+        mask: A mask or map of your own over the whole frame, as a file, image, array or tensor. It is refined in
+            place of detecting anything, so the only option that applies is `prior`.
         threshold: Where the object's edge lies in the map.
         background: A colour to lay the object on: a name, "#rrggbb", or red, green and blue from 0 to 255.
         crop: Whether to cut the frame down to the object. With no object, it stays whole.
@@ -102,7 +107,17 @@ def cutout(
         'RGBA'
     """
     colour = as_colour(background)
-    result = _result(image, method, device, Hints.of(clicks, box), options, keep_photo=True)
+    if mask is None:
+        result = _result(image, method, device, Hints.of(clicks, box), options, keep_photo=True)
+    else:
+        others = [method, clicks, box, *(value for name, value in options.items() if name != "prior")]
+        require(
+            all(value is None for value in others),
+            "with a mask nothing is detected: give no method, hint or option but prior",
+        )
+        predictor = mask_predictor(options.get("prior"), choose_device(device))
+        # The threshold says where the edge lies in the user's map, and the refined one has it at a half.
+        result, threshold = refine_mask(predictor, as_photo(predictor, image, True), as_mask(mask) > threshold), 0.5
     return cut_out(result, threshold, colour, margin if crop else None)
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from torchsal.errors import FileError, TorchsalError, UsageError, require
 from torchsal.inference.hints import Hints
-from torchsal.inference.photos import Pending, Result, finish, predict, prepare
+from torchsal.inference.masks import refine_mask
+from torchsal.inference.photos import Pending, Result, as_photo, finish, predict, prepare
 from torchsal.inference.predictor import Predictor
 from torchsal.io.images import bytes_in_memory, count_pixels
 from torchsal.runtime.devices import fetch_later, is_out_of_memory
@@ -44,6 +45,10 @@ class Task:
         """Give the image to decode. It runs in a worker."""
         return self.image
 
+    def read_mask(self) -> Tensor | None:
+        """Give a mask to refine in place of detecting anything, if there is one. It runs in a worker."""
+        return None
+
     def use(self, result: Result) -> Any:
         """Give the outcome. It runs in a worker."""
         return result
@@ -60,7 +65,11 @@ def stream(
         task.pixels = count_pixels(task.image)
 
     def decode(task: Task) -> None:
-        task.pending = prepare(predictor, task.read(), task.hints, task.keep_photo)
+        if (mask := task.read_mask()) is None:
+            task.pending = prepare(predictor, task.read(), task.hints, task.keep_photo)
+        else:
+            task.outcome = task.use(refine_mask(predictor, as_photo(predictor, task.read(), task.keep_photo), mask))
+            task.has_work = False
         task.image = None
         _release_after(task)
 

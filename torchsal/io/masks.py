@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from torchsal.errors import FileError, UsageError
-from torchsal.io.decoding import open_image, upright
+from torchsal.io.decoding import Encoded, File, open_image, upright
 from torchsal.io.depth import Pixels, decode, in_eight_bits
 from torchsal.io.truth import Mask, MaskKind, object_of
 
@@ -18,7 +18,7 @@ _NOISE = 24
 _MOST_LEVELS = 64
 
 
-def read_mask(path: str | os.PathLike[str], mask_kind: MaskKind = "auto") -> Mask:
+def read_mask(path: File, mask_kind: MaskKind = "auto") -> Mask:
     """Read a mask as (H, W) bool, whether it marks its objects by brightness, ids, colours or transparency.
 
     Args:
@@ -26,19 +26,25 @@ def read_mask(path: str | os.PathLike[str], mask_kind: MaskKind = "auto") -> Mas
         mask_kind: "ids" or "graded", for files that could be either. docs/evaluation.md gives the rule.
     """
     with open_image(path) as image:
-        lossy = image.format in ("JPEG", "MPO")
-        picture = upright(image) if image.mode[0] in "IF" else in_eight_bits(image)
-    try:
-        if mask_kind == "auto" and picture.mode[0] not in "IF" and looks_like_photo(picture):
-            raise UsageError("it looks like a photo. Masks come first, and --mask-kind graded takes very soft ones")
-        values = _values(picture, mask_kind)
-        if lossy and mask_kind == "auto" and values.dtype != bool:
-            # No id survives JPEG's noise, and the object may be dim.
-            brightest = int(values.max())
-            return object_of(values, "graded") if brightest > 128 + 3 * _NOISE else values > max(brightest // 2, _NOISE)
-        return object_of(values, mask_kind)
-    except UsageError as error:
-        raise FileError(f"cannot use {path} as a mask: {error}") from None
+        try:
+            return mask_in(image, mask_kind)
+        except UsageError as error:
+            raise FileError(
+                f"cannot use {path.name if isinstance(path, Encoded) else path} as a mask: {error}"
+            ) from None
+
+
+def mask_in(image: Image.Image, mask_kind: MaskKind = "auto") -> Mask:
+    """Do as `read_mask` for an open image."""
+    picture = upright(image) if image.mode[0] in "IF" else in_eight_bits(image)
+    if mask_kind == "auto" and picture.mode[0] not in "IF" and looks_like_photo(picture):
+        raise UsageError("it looks like a photo. Masks come first, and --mask-kind graded takes very soft ones")
+    values = _values(picture, mask_kind)
+    if image.format in ("JPEG", "MPO") and mask_kind == "auto" and values.dtype != bool:
+        # No id survives JPEG's noise, and the object may be dim.
+        brightest = int(values.max())
+        return object_of(values, "graded") if brightest > 128 + 3 * _NOISE else values > max(brightest // 2, _NOISE)
+    return object_of(values, mask_kind)
 
 
 def read_map(path: str | os.PathLike[str]) -> Pixels:

@@ -2,11 +2,13 @@
 
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from torchsal.features.network import Network
 from torchsal.methods.settings import Settings as Settings
 from torchsal.ops.confidence import estimate_iou
+from torchsal.ops.refine import guided_upsample
 
 Stages = dict[str, Tensor]
 """A pass's intermediate results by name, for `explain` to draw."""
@@ -30,8 +32,6 @@ class Detector(nn.Module):
     """Which of `hints` and `labels` the method can use."""
     cpu_chunk = 4
     """On a CPU, more images at once than this outgrow the cache and run slower."""
-    guided_upsampling: ClassVar[bool] = False
-    """Whether a large photo's own edges guide the enlarging."""
     calibration: tuple[float, ...] = 0.0, 1.0, 1.0, 0.0, 0.0
     """The weights of `estimate_iou`, from `python -m benchmarks.confidence` or from a prior."""
 
@@ -57,6 +57,19 @@ class Detector(nn.Module):
         stages = self.stages(images, hints, labels)
         scores = stages.pop("map")
         return Output(scores, scores, estimate_iou(scores, self.calibration), stages)
+
+    def guide_size(self, size: tuple[int, int]) -> tuple[int, int] | None:
+        """Say at what size `upsample` needs a large photo, or None if the method has no use for it."""
+        return None
+
+    def upsample(self, scores: Tensor, guide: Tensor) -> Tensor:
+        """Enlarge scores along the edges of (B, 3, H, W) uint8 photos."""
+        return guided_upsample(scores, guide.to(scores.device))
+
+    def set_precision(self, device: torch.device) -> None:
+        """Take the precision that suits the device that the network is on."""
+        if self.backbone is not None:
+            self.backbone.set_precision(self.settings.precision, self.settings.compile)
 
     def sharpen(self, scores: Tensor) -> Tensor:
         """Turn scores, at any size, into saliency in [0, 1]. It may write over them."""

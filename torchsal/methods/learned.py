@@ -38,7 +38,6 @@ class LearnedDetector(Detector):
     """A frozen transformer and a head, both as a prior's file describes them. `fit` trains the head."""
 
     takes = frozenset({"hints"})
-    guided_upsampling = True
     backbone: ViT
     head: Any
 
@@ -46,7 +45,8 @@ class LearnedDetector(Detector):
         self, settings: Settings, backbone: ViT, head: nn.Module, prior: Prior, crop_pass: bool = False
     ) -> None:
         super().__init__(settings, backbone)
-        prior.fill(head, backbone)
+        prior.check_backbone(backbone)
+        prior.load_into(head, prior.tensors)
         self.head, self.calibration = head, prior.calibration["crop" if crop_pass else "global"]
         self.prior_digest = digest(prior.digest, prior.layout, self.calibration)
 

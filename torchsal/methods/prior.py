@@ -21,6 +21,8 @@ from torchsal.ops.confidence import WEIGHTS
 
 FORMAT_VERSION = 3
 _SHIPPED = "label-free", "supervised"
+_DEFAULTS = {"dinov2": "supervised", "dino": "label-free"}
+_REFINER = "refiner."
 
 # What the code of 0.2.0 held for every prior, and format 3 stores in each.
 _GRAPHS_OF_FORMAT_2 = [
@@ -48,17 +50,19 @@ class Prior:
     layout: dict[str, Any]
     """The backbone's blocks that it takes, its graphs, and the head's sizes."""
     tensors: dict[str, Tensor]
+    """The head's."""
     settings: dict[str, Any]
     """How it was fitted, for the record."""
     calibration: dict[str, tuple[float, ...]]
     """The weights of its confidence, after the "global" pass and after a "crop" pass."""
+    refiner: dict[str, Tensor]
+    """The refiner's weights. The `dino` family has none."""
     name: str = "the prior"
 
     @property
     def digest(self) -> str:
-        """Name the tensors by their content."""
-        values = torch.cat([tensor.flatten().float() for _, tensor in sorted(self.tensors.items())])
-        return hashlib.sha256(values.numpy(force=True).data).hexdigest()[:16]
+        """Name the head by its weights."""
+        return digest_of(self.tensors)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a .safetensors file. It replaces an older prior, and any other file only if asked."""
@@ -69,7 +73,8 @@ class Prior:
             "backbone": self.backbone,
             "weights": str(self.weights),
         } | {key: json.dumps(getattr(self, key)) for key in ("layout", "settings", "calibration")}
-        write_file(Path(path), safetensors.torch.save(self.tensors, metadata), only_over("prior", overwrite))
+        tensors = self.tensors | {_REFINER + name: tensor for name, tensor in self.refiner.items()}
+        write_file(Path(path), safetensors.torch.save(tensors, metadata), only_over("prior", overwrite))
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Prior:
@@ -81,7 +86,10 @@ class Prior:
                 if metadata.get("format") != "torchsal-prior":
                     raise ValueError("it was not made by torchsal fit")
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            fields = _migrated(metadata)
+            refiner = {
+                key.removeprefix(_REFINER): tensors.pop(key) for key in list(tensors) if key.startswith(_REFINER)
+            }
+            fields: dict[str, Any] = {"refiner": refiner} | _migrated(metadata)
             calibration = {name: tuple(map(float, weights)) for name, weights in fields.pop("calibration").items()}
             passes = {"global"} if fields["family"] == "dino" else {"global", "crop"}
             if set(calibration) != passes or any(
@@ -98,17 +106,26 @@ class Prior:
         """Give the error for a prior that cannot be used."""
         return FileError(f"cannot use {self.name} as a prior: {cause}")
 
-    def fill(self, head: nn.Module, backbone: ViT) -> None:
-        """Load a head, and refuse a prior that was fitted for any other backbone."""
-        shapes = {name: tensor.shape for name, tensor in self.tensors.items() if tensor.isfinite().all()}
+    def check_backbone(self, backbone: ViT) -> None:
+        """Refuse a prior that was fitted for any other backbone."""
         if self.backbone != (repository := backbone.architecture.hub.repository):
             raise self.refusal(f"it was fitted for {self.backbone}, not {repository}")
         if self.weights is not None and not backbone.has_weights(self.weights):
             raise self.refusal("it was fitted with other weights of the network: give those, or fit a prior with these")
-        if shapes != {name: tensor.shape for name, tensor in head.state_dict().items()}:
+
+    def load_into(self, module: nn.Module, tensors: dict[str, Tensor]) -> None:
+        """Fill a head or a refiner, and freeze it."""
+        shapes = {name: tensor.shape for name, tensor in tensors.items() if tensor.isfinite().all()}
+        if shapes != {name: tensor.shape for name, tensor in module.state_dict().items()}:
             raise self.refusal("its weights are misshapen or damaged")
-        head.load_state_dict({name: t.to(torch.float32, copy=True) for name, t in self.tensors.items()}, assign=True)
-        head.requires_grad_(False)
+        module.load_state_dict({name: t.to(torch.float32, copy=True) for name, t in tensors.items()}, assign=True)
+        module.requires_grad_(False)
+
+
+def digest_of(tensors: dict[str, Tensor]) -> str:
+    """Name weights by their content."""
+    values = torch.cat([tensor.flatten().float() for _, tensor in sorted(tensors.items())])
+    return hashlib.sha256(values.numpy(force=True).data).hexdigest()[:16]
 
 
 def _migrated(metadata: dict[str, str]) -> dict[str, Any]:
@@ -130,7 +147,9 @@ def _migrated(metadata: dict[str, str]) -> dict[str, Any]:
     if fields["family"] == "dino":
         return fields | {"calibration": _CALIBRATIONS_OF_FORMAT_2["dino"]}
     fields["layout"] |= {"graphs": _GRAPHS_OF_FORMAT_2, "alpha": 0.9, "centring": 0.5}
-    return fields | {"calibration": _CALIBRATIONS_OF_FORMAT_2[_SHIPPED[settings.get("labels") == "masks"]]}
+    # A prior that has seen no mask gets the refiner that has seen none.
+    like = _SHIPPED[settings.get("labels") == "masks"]
+    return fields | {"calibration": _CALIBRATIONS_OF_FORMAT_2[like], "refiner": find_prior(like, "dinov2").refiner}
 
 
 PriorLike = str | os.PathLike[str] | Prior
@@ -152,7 +171,7 @@ def given_prior(prior: PriorLike | None) -> Prior | None:
 def find_prior(prior: PriorLike | None, family: str) -> Prior:
     """Give the prior that an option names, for a family of methods."""
     if (found := given_prior(prior)) is None:
-        path = Path(__file__).parent / family / f"{prior or _SHIPPED[0]}.safetensors"
+        path = Path(__file__).parent / family / f"{prior or _DEFAULTS[family]}.safetensors"
         if not path.exists():
             raise UsageError(f"the {family} methods ship no {prior} prior: use --method dinov2, or fit one")
         return Prior.read(path)

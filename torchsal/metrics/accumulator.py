@@ -21,7 +21,10 @@ def summarise(scores: dict[str, Tensor]) -> dict[str, Tensor]:
         "mean_f": scores["f_curve"].mean(-1),
         "e_measure": scores["e_curve"].mean(-1),
         "max_e": scores["e_curve"].amax(-1),
-    } | {name: scores[name] for name in ("mae", "iou", "s_measure", "weighted_f", "adaptive_f", "adaptive_e")}
+    } | {
+        name: scores[name]
+        for name in ("mae", "iou", "s_measure", "weighted_f", "adaptive_f", "adaptive_e", "boundary_iou")
+    }
 
 
 class Accumulator:

@@ -1,4 +1,4 @@
-"""Each image's scores. All but weighted F come from one count of its pixels by grey level, truth and quadrant."""
+"""Each image's scores. Most come from one count of its pixels by grey level, truth and quadrant."""
 
 import math
 
@@ -9,12 +9,15 @@ from torchsal.errors import require
 from torchsal.io.truth import MaskKind, object_of
 from torchsal.metrics.weighted import weighted_f
 from torchsal.ops.precision import full_precision
+from torchsal.ops.refine import dilate
 from torchsal.ops.resample import to_bytes
 
 CURVES = "precision_curve", "recall_curve", "false_positive_curve", "f_curve", "e_curve"
 """The scores with one value for each threshold, from 0 to 255. A pixel at or above the threshold is salient."""
 
 _BETA_SQUARED = 0.3
+_RIM = 0.005
+"""As a share of the diagonal."""
 _EPSILON = torch.finfo(torch.float64).eps
 
 
@@ -66,7 +69,8 @@ def score(maps: Tensor, masks: Tensor, rescale: bool = False, mask_kind: MaskKin
         "iou": (true / (false + foreground).clamp(min=1))[:, 257],
         "mae": (histograms[:, 0] * levels + histograms[:, 1] * (1 - levels)).sum(1) / pixels[:, 0],
         "s_measure": _s_measure(counts, levels),
-        "weighted_f": weighted_f(_values(maps, rescale), masks),
+        "weighted_f": weighted_f(values := _values(maps, rescale), masks),
+        "boundary_iou": _boundary_iou(values > 0.5, masks),
     } | dict(zip(CURVES, curves, strict=True))
 
 
@@ -99,6 +103,17 @@ def _values(maps: Tensor, rescale: bool) -> Tensor:
         return values
     low, high = values.amin((1, 2), keepdim=True), values.amax((1, 2), keepdim=True)
     return torch.where(high > low, (values - low) / (high - low), values)
+
+
+def _boundary_iou(found: Tensor, masks: Tensor) -> Tensor:
+    """Give the IoU of two masks' inner rims (Cheng et al., 2021). The frame's edge is no boundary."""
+    radius = max(round(_RIM * math.hypot(*masks.shape[1:])), 1)
+    first, second = (mask & dilate(~mask, radius) for mask in (found, masks))
+    both, either = (
+        torch.stack([torch.count_nonzero(rim) for rim in rims]).double() for rims in (first & second, first | second)
+    )
+    # Two full masks have no rim, and agree.
+    return torch.where(either > 0, both / either, (found & masks).flatten(1).all(1).double())
 
 
 def _count(maps: Tensor, masks: Tensor) -> Tensor:

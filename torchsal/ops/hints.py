@@ -1,14 +1,15 @@
 """Let a user choose the object, with clicks or a box."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.errors import require
 from torchsal.ops.ranking import Ranker, share_of_best
+from torchsal.ops.refine import dilate
 from torchsal.ops.resample import enclose, inside, pool_to, widen
 
 Point = Sequence[float]
@@ -17,8 +18,8 @@ BOX_MARGIN = 0.15
 """A method sees a box with this share of its extent around it, to have some background."""
 _SAME_OBJECT = 0.08
 """Below this share of the best ranking from a click, a node's own score fades out."""
-_RIM = 2
-"""In cells: how far beside its object a click may lie, and how much of an object's soft rim is kept."""
+_RIM = 0.015
+"""As a share of the side: how far beside its object a click may lie, and how much of an object's soft rim is kept."""
 
 
 class Prompts(NamedTuple):
@@ -143,14 +144,11 @@ def impose(scores: Tensor, marks: Tensor) -> Tensor:
 
 def keep_clicked(scores: Tensor, hints: Tensor) -> Tensor:
     """Where (B, 2, H, W) hints have positive clicks, keep only the regions of (B, 1, h, w) scores that hold one."""
-
-    def dilate(planes: Tensor) -> Tensor:
-        return F.max_pool2d(planes.float(), 2 * _RIM + 1, 1, _RIM) > 0
-
     clicks, is_salient = pool_to(hints[:, :1], (scores.shape[2], scores.shape[3])), scores > 0.5
-    kept = connected_to(is_salient, dilate(clicks))
+    rim = math.ceil(_RIM * scores.shape[3])
+    kept = connected_to(is_salient, dilate(clicks, rim) > 0)
     # The soft rim stays, but no part of a neighbour that lies in it.
-    kept = kept | dilate(kept) & ~is_salient
+    kept = kept | (dilate(kept.float(), rim) > 0) & ~is_salient
     return scores * (kept | (clicks.amax((2, 3), keepdim=True) == 0))
 
 

@@ -30,6 +30,22 @@ def separable_filter(images: Tensor, taps: Tensor, dims: tuple[int, ...], paddin
     return blurred
 
 
+def box_blur(images: Tensor, radius: int) -> Tensor:
+    """Average (B, C, H, W) over squares, with the borders repeated."""
+    return separable_filter(images, numbers(images, (1 / (2 * radius + 1),) * (2 * radius + 1)), (-2, -1), "replicate")
+
+
+def dilate(images: Tensor, radius: int) -> Tensor:
+    """Take the maxima of (..., H, W) non-negative values over squares, in steps that double."""
+    for dim, padding in (-2, (0, 0, radius, radius)), (-1, (radius, radius)):
+        images, covered = F.pad(images, padding), 1
+        while covered < 2 * radius + 1:
+            step = min(covered, 2 * radius + 1 - covered)
+            length, covered = images.shape[dim] - step, covered + step
+            images = torch.maximum(images.narrow(dim, 0, length), images.narrow(dim, step, length))
+    return images
+
+
 def _gaussian(sigma: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     radius = math.ceil(3 * sigma)
     return (torch.arange(-radius, radius + 1, dtype=dtype, device=device).square() / (-2 * sigma**2)).softmax(0)

@@ -30,6 +30,8 @@ SURE = 0.5, 0.3
 """The global pass is sure of a patch from a tenth above this probability and this ranking."""
 GATE = 0.3, 0.5
 """A map fades in as the highest probability rises from the first of these to the second."""
+MOST_GUIDE_PIXELS = 1920 * 1080
+"""A map of a few hundred pixels says nothing of edges finer than these."""
 STEEPNESS = 30.0
 KNEE, FLATTENING = 2.5, 0.6
 """Past this logit the sigmoid loses this much of its steepness, so that 8 bits still tell sure from surer."""
@@ -106,6 +108,11 @@ class Dino(LearnedDetector):
             gate = torch.maximum(gate, hints[:, :1].amax((2, 3), keepdim=True))
         scores = uncrop(refined, window, (images.shape[2], images.shape[3])) * gate
         return whole.named("global") | {"window": zoomed} | part.named("crop") | {"refined": refined, "map": scores}
+
+    def guide_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Keep the photo's proportions, for a guided filter."""
+        scale = min(math.sqrt(MOST_GUIDE_PIXELS / (size[0] * size[1])), 1)
+        return max(int(size[0] * scale), 1), max(int(size[1] * scale), 1)
 
     def sharpen(self, scores: Tensor) -> Tensor:
         """Pass scores through a sigmoid about 0.5."""

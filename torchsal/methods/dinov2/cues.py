@@ -3,10 +3,8 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from torchsal.features.colour import to_lab
 from torchsal.methods.dinov2.layout import Layout
 from torchsal.ops.constants import constant
 from torchsal.ops.graph import colour_log_affinity, patch_borders, patch_log_affinity
@@ -16,15 +14,6 @@ from torchsal.ops.ranking import border_prior, propagate
 _RANK_FLOOR, _RANK_SCALE = 0.001, 3
 _ATTENTION_FLOOR, _ATTENTION_SCALE = 0.02, 2
 _LIKENESS_SCALE = 3
-
-
-def colours_of(images: Tensor, patch: int) -> tuple[Tensor, Tensor]:
-    """Give the Lab of (B, 3, S, S) RGB at half its size, and that of its patches as (B, N, 3)."""
-    pixels = F.avg_pool2d(images, 2)
-    # The pixels and the patches' means share one conversion, which is many small kernels.
-    colours = pixels.flatten(2), F.avg_pool2d(pixels, patch // 2).flatten(2)
-    lab, patch_lab = to_lab(torch.cat(colours, dim=2)[..., None])[..., 0].split([c.shape[2] for c in colours], 2)
-    return lab.unflatten(2, pixels.shape[2:]), patch_lab.mT
 
 
 def rank_from_borders(tokens: Tensor, lab: Tensor, layout: Layout) -> Tensor:

@@ -7,37 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchsal.features.colour import stretch_contrast
+from torchsal.features.colour import stretch_contrast, to_lab
 from torchsal.features.dino import DinoV2Tokens
 from torchsal.features.vit import DINOV2
 from torchsal.methods.base import Output, Stages
-from torchsal.methods.dinov2.cues import centred, colours_of, join_cues, rank_from_borders
+from torchsal.methods.dinov2.cues import centred, join_cues, rank_from_borders
 from torchsal.methods.dinov2.head import Head
 from torchsal.methods.dinov2.layout import Layout
 from torchsal.methods.dinov2.prompts import for_the_head, prompt_cues, rank_from_clicks
+from torchsal.methods.dinov2.refiner import WORKING_SIZE
+from torchsal.methods.dinov2.refining import Refining, as_scores
 from torchsal.methods.learned import LearnedDetector, LearnedSettings
 from torchsal.methods.prior import find_prior
 from torchsal.ops.confidence import estimate_iou
-from torchsal.ops.constants import numbers
 from torchsal.ops.graph import as_grid
 from torchsal.ops.hints import Prompts
-from torchsal.ops.refine import diffuse
 from torchsal.ops.resample import resize
-
-# These were tuned on the three tuning sets.
-DIFFUSION_ROUNDS, DIFFUSION_DISTANCES = 4, (1, 2, 4)
-TEMPERATURE = 2.0
-"""It undoes the overconfidence that fitting for IoU gives the head."""
-BIAS, BIAS_BELOW = 0.2, 21
-"""Diffusion wears away what is thinner than a patch, so the logits gain this for each patch that a side lacks."""
-STEEPNESS = 16.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class DinoV2Settings(LearnedSettings):
     """The options of `dinov2`."""
 
-    working_size: int = 280
+    working_size: int = WORKING_SIZE
     glance_size: int = 280
 
     def __post_init__(self) -> None:
@@ -73,8 +65,8 @@ class Features(NamedTuple):
     """(B, N, K)."""
     ranks: Tensor
     """(B, graphs, N, 4), from the four borders."""
-    lab: Tensor
-    """(B, 3, S / 2, S / 2)."""
+    images: Tensor
+    """(B, 3, S, S), as they were given but for their contrast."""
 
 
 class Decoded(NamedTuple):
@@ -86,8 +78,8 @@ class Decoded(NamedTuple):
     """(B,)."""
 
 
-class SaliencyNetwork(LearnedDetector):
-    """One pass: `encode`, `decode` and `refine`. Its prior's file chooses its backbone, graphs and head."""
+class SaliencyNetwork(LearnedDetector, Refining):
+    """One pass: `encode`, `decode` and `refine`. Its prior's file chooses its backbone, graphs, head and refiner."""
 
     settings: DinoV2Settings
     backbone: DinoV2Tokens
@@ -100,15 +92,17 @@ class SaliencyNetwork(LearnedDetector):
         with torch.device("meta"):
             head = Head(layout)
         super().__init__(settings, backbone, head, prior, always_crops)
+        self.take_refiner(prior)
         self.layout, self.crop_size, self.always_crops = layout, crop_size, always_crops
 
     def encode(self, images: Tensor, size: int | None = None) -> Features:
         """Run the backbone and the rankings on (B, 3, S, S) RGB in [0, 1], at `glance_size` or at `look_size`."""
-        images = stretch_contrast(resize(images, (size or self.settings.glance_size,) * 2))
-        tokens, class_token, attention = self.backbone(images, self.layout.blocks, self.layout.attending)
-        lab, patch_lab = colours_of(images, self.layout.architecture.patch)
-        ranks = rank_from_borders(tokens, patch_lab, self.layout)
-        return Features(tokens, join_cues(ranks, tokens, class_token, attention), ranks, lab)
+        images = stretch_contrast(images)
+        small = resize(images, (size or self.settings.glance_size,) * 2)
+        tokens, class_token, attention = self.backbone(small, self.layout.blocks, self.layout.attending)
+        lab = to_lab(F.avg_pool2d(small, self.layout.architecture.patch)).flatten(2).mT
+        ranks = rank_from_borders(tokens, lab, self.layout)
+        return Features(tokens, join_cues(ranks, tokens, class_token, attention), ranks, images)
 
     def decode(
         self, features: Features, hints: Tensor | None = None, earlier: tuple[Tensor, Tensor] | None = None
@@ -130,8 +124,9 @@ class SaliencyNetwork(LearnedDetector):
         return Decoded(logits, estimate_iou(logits.sigmoid(), self.calibration))
 
     def refine(self, features: Features, logits: Tensor) -> Tensor:
-        """Move the logits' edges on to the image's own. Returns (B, 1, S / 2, S / 2) scores in [0, 1]."""
-        return diffuse(self.soften(logits), features.lab, DIFFUSION_ROUNDS, DIFFUSION_DISTANCES)
+        """Move the logits' outline on to the image's own. Returns (B, 1, h, w) scores in [0, 1]."""
+        side = min(features.images.shape[-1], WORKING_SIZE)
+        return as_scores(self.refiner.at_any_size(resize(features.images, (side, side)), logits))
 
     def forward(self, images: Tensor, hints: Tensor | None = None, labels: Tensor | None = None) -> Output:
         """Run one whole pass."""
@@ -151,12 +146,3 @@ class SaliencyNetwork(LearnedDetector):
             stages[f"{graph.name}: border ranks"] = as_grid(features.ranks[:, index])
             stages[f"{graph.name}: border prior"] = as_grid(features.cues[..., 2 * index, None])
         return stages
-
-    def soften(self, logits: Tensor) -> Tensor:
-        """Give tempered probabilities, which favour the object on a coarse grid."""
-        bias = BIAS * max(BIAS_BELOW - logits.shape[-1] // self.layout.cells, 0)
-        return torch.add(numbers(logits, (bias / TEMPERATURE,)), logits, alpha=1 / TEMPERATURE).sigmoid()
-
-    def sharpen(self, scores: Tensor) -> Tensor:
-        """Pass scores through a sigmoid about 0.5, and make zero of what would be saved as zero."""
-        return F.threshold(scores.sub_(0.5).mul_(STEEPNESS).sigmoid_(), 0.5 / 255, 0, inplace=True)

@@ -1,0 +1,1 @@
+"""How the shipped refiners are made."""
