@@ -1,4 +1,4 @@
-"""Draw the README's picture: each sample photo with its map and its cutout, from the label-free default."""
+"""Draw the README's picture: each sample photo with its map and its cutout, from the default."""
 
 from pathlib import Path
 

@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +19,7 @@ from torchsal.batch.naming import Job, name_outputs
 from torchsal.batch.own_masks import pair_masks
 from torchsal.batch.roots import remember_roots
 from torchsal.batch.shard_outputs import write_shard
+from torchsal.batch.summary import Report, Summary
 from torchsal.batch.tasks import Saving, SavingFile
 from torchsal.errors import FileError, TorchsalError, require
 from torchsal.inference.hints import Hints
@@ -30,35 +29,13 @@ from torchsal.io.shards import is_shard, shard_stem
 from torchsal.io.truth import MaskKind
 from torchsal.io.writing import (
     NOTES,
-    check_output_file,
     check_writable,
     clear_partials,
     is_disk_full,
-    only_over,
-    write_file,
 )
 from torchsal.runtime.progress import Reporter
 from torchsal.runtime.threads import Workers
-from torchsal.runtime.torchrun import gather, own_share
-
-_REPORT_SUFFIXES = ".jsonl", ".json", ".ndjson", ".log", ".txt", ""
-
-
-@dataclass
-class Summary:
-    """How a run went. Each count is of photos, but a shard that is up to date counts once."""
-
-    done: int = 0
-    skipped: int = 0
-    replaced: int = 0
-    """Of those done, the ones whose earlier outputs were replaced."""
-    empty: int = 0
-    """Of those done, the ones in which nothing was found."""
-    failures: list[dict[str, str]] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        notes = [f"{n} {words}" for n, words in ((self.replaced, "replaced"), (self.empty, "with nothing found")) if n]
-        return ", ".join([f"{self.done} done, {self.skipped} up to date, {len(self.failures)} failed", *notes])
+from torchsal.runtime.torchrun import own_share
 
 
 class Run:
@@ -83,10 +60,8 @@ class Run:
         masks: tuple[Path, MaskKind] | None = None,
     ) -> None:
         self.destination, self.reporter, self.summary = destination, reporter, Summary()
-        self.report, self.report_guard = report, only_over("report", destination.overwrite)
-        if report is not None:
-            kept = [destination.folder / FILE_NAME, *([hints] if isinstance(hints, Path) else [])]
-            check_output_file(report, _REPORT_SUFFIXES, self.report_guard, [*inputs, *kept])
+        kept = [*inputs, destination.folder / FILE_NAME, *([hints] if isinstance(hints, Path) else [])]
+        self.report = None if report is None else Report(report, destination.overwrite, kept)
         self.unplanned: list[tuple[str, TorchsalError]] = []
 
         def defer(path: str, error: TorchsalError) -> None:
@@ -140,13 +115,8 @@ class Run:
             for job in (job for job, kinds in work if kinds == ["shard"]):
                 self.write_shard(job, functools.partial(through, total=None))
 
-        if not (parts := gather(dataclasses.asdict(self.summary))):
-            return None
-        summary = Summary(**{key: sum((part[key] for part in parts[1:]), start) for key, start in parts[0].items()})
-        if self.report is not None:
-            write_file(
-                self.report, "".join(json.dumps(line) + "\n" for line in summary.failures).encode(), self.report_guard
-            )
+        if (summary := self.summary.of_all_processes()) and self.report:
+            self.report.write(summary)
         return summary
 
     def tidy(self) -> None:

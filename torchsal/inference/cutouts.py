@@ -62,7 +62,7 @@ def cut_out(result: Result, threshold: float, background: RGB | None, margin: fl
         threshold = 0.5
     assert result.refiner is not None
     logits = alpha_logits(result.refiner, photo.pixels.cpu(), result.saliency.cpu(), threshold, result.clicks)
-    rgba = matte(pixels.cpu(), logits, photo.alpha)
+    rgba = matte(pixels.cpu(), logits, photo.alpha, result.clicks)
     if margin is not None and (box := box_of(rgba[..., 3] > _FAINTEST)):
         left, top, right, bottom = with_margin(box, margin, *rgba.shape[:2])
         rgba = np.ascontiguousarray(rgba[top:bottom, left:right])

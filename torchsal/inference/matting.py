@@ -8,12 +8,15 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from torchsal.inference.hints import Points
 from torchsal.inference.objects import box_of
 from torchsal.io.depth import Pixels
 from torchsal.ops.refine import box_blur, dilate
 from torchsal.ops.resample import resize, to_bytes
 
 # These were tuned on the composites of `benchmarks.cutouts`.
+GAIN = 2.0
+"""The refiner's doubt on a busy background would show as haze, so its logits are scaled up by this."""
 GRID_PIXELS = 384**2
 """The colours on each side of the edge are modelled at this size, and then judge each pixel of the photo."""
 BAND = 10
@@ -22,7 +25,7 @@ MIXED = 4
 """Pixels this near to the edge are taken to be mixed."""
 CELL = 4
 """The models change once in this many pixels of the grid."""
-NOISE = 1.3
+NOISE = 1.15
 """A colour counts as pure within this many deviations of its side's own variety."""
 TRUST = 0.5, 0.32
 """Noise-to-separation ratios between which the colour model fades in."""
@@ -30,19 +33,21 @@ PLAIN = 0.09, 0.045
 """Deviations of the background's colour between which it does so too. A busy background's details pass for fur."""
 FAINTEST = 0.02
 """Alpha within this of 0 or 1 becomes that, so that no haze remains."""
-SMALLEST_ISLAND = 0.0001
-"""As a share of the frame."""
+SMALLEST_ISLAND = 0.0005
+"""As a share of all the alpha."""
+_NEARLY_OPAQUE = 192
 _FLAT = 1e-5
 _PIXELS_AT_ONCE = 2**20
 
 
-def matte(pixels: Tensor, logits: Tensor, limit: Tensor | None = None) -> Pixels:
+def matte(pixels: Tensor, logits: Tensor, limit: Tensor | None = None, clicks: Points = ()) -> Pixels:
     """Cut an object out. Away from its edge, each pixel is either the photo's own and opaque, or all zeros.
 
     Args:
         pixels: (3, H, W) uint8, on the CPU.
         logits: (1, 1, h, w) of alpha, over the same frame.
         limit: (H, W) uint8, the photo's own alpha.
+        clicks: What they are on is kept, however small.
 
     Returns:
         (H, W, 4) RGBA.
@@ -50,7 +55,7 @@ def matte(pixels: Tensor, logits: Tensor, limit: Tensor | None = None) -> Pixels
     height, width = pixels.shape[1:]
     scale = min(math.sqrt(GRID_PIXELS / (height * width)), 1)
     grid = max(round(height * scale), 1), max(round(width * scale), 1)
-    refined = _to_levels(logits.sigmoid())
+    refined = _to_levels((logits * GAIN).sigmoid())
     solid = (resize(refined, grid) > 127).float()
     band = dilate(solid, BAND) * dilate(1 - solid, BAND)
     models = _colour_models(resize(pixels[None], grid) / 255, solid)
@@ -76,7 +81,7 @@ def matte(pixels: Tensor, logits: Tensor, limit: Tensor | None = None) -> Pixels
         foreground, share = _unmix(colour, share, _at(models, places), _at(shape, places))
         out[y, x, :3], levels[y, x] = to_bytes(foreground).T.numpy(), _to_levels(share).numpy()
     within = slice(top, bottom), slice(left, right)
-    levels = _without_islands(alpha[within], SMALLEST_ISLAND * height * width)
+    _clear_islands(levels := alpha[within], tuple((x - left, y - top) for x, y in clicks))
     rgba[within][..., 3] = levels if limit is None else np.minimum(levels, limit.numpy()[within])
     rgba[within].view(np.uint32)[..., 0] *= rgba[within][..., 3] > 0
     return rgba
@@ -96,13 +101,19 @@ def _unmix(colour: Tensor, refined: Tensor, models: Tensor, shape: Tensor) -> tu
     return front + alpha * (colour - torch.lerp(back, front, alpha)), alpha
 
 
-def _without_islands(alpha: Pixels, smallest: float) -> Pixels:
-    """Clear each separate patch of alpha that has too few nearly opaque pixels, but never the largest."""
+def _clear_islands(alpha: Pixels, clicks: Points) -> None:
+    """Clear each separate patch of alpha that has too few nearly opaque pixels, unless it is clicked or the widest."""
     import scipy.ndimage  # slow to import, and maps do not need it
 
-    ids, count = scipy.ndimage.label(alpha, np.ones((3, 3)))
-    opaque = np.bincount(ids[alpha > 192], minlength=count + 1)
-    return alpha * (opaque >= max(min(float(opaque.max()), smallest), 1))[ids] if count > 1 else alpha
+    ids = scipy.ndimage.label(alpha, np.ones((3, 3)))[0]
+    clicked = {ids[int(y), int(x)] for x, y in clicks if 0 <= x < ids.shape[1] and 0 <= y < ids.shape[0]}
+    smallest = SMALLEST_ISLAND * np.count_nonzero(alpha)
+    for number, place in sorted(enumerate(scipy.ndimage.find_objects(ids), 1), key=lambda item: ids[item[1]].size)[:-1]:
+        if (
+            np.count_nonzero(alpha[place][island := ids[place] == number] > _NEARLY_OPAQUE) < smallest
+            and number not in clicked
+        ):
+            alpha[place][island] = 0
 
 
 def _colour_models(image: Tensor, solid: Tensor) -> Tensor:

@@ -31,9 +31,9 @@ class Model(nn.Module):
         vars(self).update(predictor=predictor, training=False)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "predictor":
-            raise AttributeError(name)
-        return getattr(self.predictor, name)
+        if not name.startswith("_") and name != "predictor" and hasattr(self.predictor, name):
+            return getattr(self.predictor, name)
+        return super().__getattr__(name)
 
     def forward(
         self,

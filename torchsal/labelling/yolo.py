@@ -89,6 +89,7 @@ class _Dataset:
         staging.written |= {name: staging.earlier[name] for name in self.own if _sample_of(name) in self.kept}
         # Ultralytics names its cache of the labels after the first one's folder.
         folders = {posixpath.dirname(name) for name in self.own | set(staging.written) if name.startswith(_LABELS)}
+        folders.add(posixpath.dirname(_LABELS))
         staging.switch(
             [*(self.own - set(staging.written)), *(f"{os.path.splitext(folder)[0]}.cache" for folder in folders)],
             self.classes,
