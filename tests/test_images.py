@@ -61,14 +61,18 @@ def test_public_files_read_as_they_display(shared):
 
 
 def test_the_command_and_detect_agree_on_every_awkward_file(shared, run, tmp_path):
-    result = run("detect", shared / "images", "-o", tmp_path, "--method", "dino-fast")
+    result = run("detect", shared / "images", "-o", tmp_path, "--method", "ft")
     assert f"{len(REFUSED)} failed" in result.stdout
     for path in (shared / "images").rglob("*.*"):
         if path.suffix not in (".md", ".txt") and path.name not in REFUSED:
             saved = read_png(tmp_path / path.relative_to(shared / "images").with_suffix(".png")) / 255
-            assert difference(saved, torchsal.detect(path, "dino-fast")) < 0.003, path.name
-    for path in tmp_path.glob("same-photo*/*"):
-        assert same(read_png(path) / 255, read_png(path.with_name("reference.png")) / 255), path.name
+            assert difference(saved, torchsal.detect(path, "ft")) < 0.003, path.name
+
+
+@pytest.mark.parametrize("folder", ["same-photo", "same-photo-grey"])
+def test_one_photo_saved_many_ways_gives_one_map(shared, folder):
+    maps = {path.name: saliency for path, saliency in torchsal.detect_all(shared / "images" / folder, "dinov2-fast")}
+    assert len(maps) > 4 and [name for name in maps if not same(maps[name], maps["reference.png"])] == []
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "webp"])

@@ -207,13 +207,13 @@ class Predictor(nn.Module):
 
     def enlarge(self, scores: Tensor, size: Size, guide: Tensor | None) -> Tensor:
         """Bring scores to a size, along the edges of a guide if there is one."""
-        if guide is not None:
-            # Photo by photo on a CPU, where a batch of this size would outgrow the cache.
-            step = 1 if scores.is_cpu and not torch.compiler.is_compiling() else None
-            pairs = (
-                zip(scores.split(step), guide.split(step), strict=True) if step and len(scores) else [(scores, guide)]
+        if guide is not None and scores.is_cpu and not torch.compiler.is_compiling() and len(scores) > 1:
+            # Photo by photo, since a batch of this size would outgrow the cache.
+            scores = torch.cat(
+                [self.network.upsample(*pair) for pair in zip(scores.split(1), guide.split(1), strict=True)]
             )
-            scores = _joined([self.network.upsample(*pair) for pair in pairs])
+        elif guide is not None:
+            scores = self.network.upsample(scores, guide)
         elif size[0] * size[1] < self.settings.working_size**2:
             # In this order, a coarse cell holds the share of it that is object.
             return resize(self.network.sharpen(scores.clone()), size).clamp_(0, 1)
