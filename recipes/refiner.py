@@ -4,6 +4,7 @@ Without --masks, no person's label is involved.
 """
 
 import argparse
+import copy
 import dataclasses
 import functools
 from pathlib import Path
@@ -23,6 +24,8 @@ from torchsal.runtime.progress import Reporter
 BATCH = 32
 REAL_WITH_MASKS, REAL_WITHOUT = 8, 4
 """How many crops of a batch are real. Masks are too loose to teach a finger, and a head's own verdict more so."""
+LABEL_FREE_GAIN = 0.6
+"""Tuned on tuning-wide and tuning-things."""
 
 
 def main():
@@ -57,13 +60,19 @@ def main():
         return with_echoes(functools.partial(drawn_crops, photos, count // 2))
 
     train(refiner, [drawn(BATCH)], arguments.steps[0], 0.02)
+    first = copy.deepcopy(refiner.state_dict())
     train(
         refiner,
         [drawn(BATCH - real), functools.partial(real_crops, photos, masks, logits, real)],
         arguments.steps[1],
         0.01,
     )
-    dataclasses.replace(prior, refiner=refiner.state_dict()).save(arguments.output)
+    weights = refiner.state_dict()
+    if masks is None:
+        # The head's own verdict keeps doubtful regions whole, but in full it also teaches blunt outlines.
+        weights = {name: first[name].lerp(weight, 0.5) for name, weight in weights.items()}
+        weights["head_gain"].fill_(LABEL_FREE_GAIN)
+    dataclasses.replace(prior, refiner=weights).save(arguments.output)
 
 
 if __name__ == "__main__":

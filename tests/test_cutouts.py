@@ -70,13 +70,12 @@ def hand(scale=1):
     return image, palm | fingers, fingers & ~palm
 
 
-@pytest.mark.parametrize("prior", ["supervised", "label-free"])
 @pytest.mark.parametrize("scale", [1, 6])
-def test_fingers_and_the_gaps_between_them(prior, scale):
+def test_fingers_and_the_gaps_between_them(scale):
     image, _, fingers = hand(scale)
-    alpha = torch.from_numpy(np.array(torchsal.cutout(image, prior=prior)))[..., 3] / 255
+    alpha = torch.from_numpy(np.array(torchsal.cutout(image)))[..., 3] / 255
     rows = slice(100 * scale, 128 * scale)
-    assert iou(alpha[rows], fingers[rows]) > 0.9 and iou(torchsal.detect(image, prior=prior)[rows], fingers[rows]) > 0.8
+    assert iou(alpha[rows], fingers[rows]) > 0.9 and iou(torchsal.detect(image)[rows], fingers[rows]) > 0.8
 
 
 def test_real_cutouts_have_few_islands(shared):

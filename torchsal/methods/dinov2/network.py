@@ -126,7 +126,9 @@ class SaliencyNetwork(LearnedDetector, Refining):
     def refine(self, features: Features, logits: Tensor) -> Tensor:
         """Move the logits' outline on to the image's own. Returns (B, 1, h, w) scores in [0, 1]."""
         side = min(features.images.shape[-1], WORKING_SIZE)
-        return as_scores(self.refiner.at_any_size(resize(features.images, (side, side)), logits))
+        return as_scores(
+            self.refiner.at_any_size(resize(features.images, (side, side)), logits * self.refiner.head_gain)
+        )
 
     def forward(self, images: Tensor, hints: Tensor | None = None, labels: Tensor | None = None) -> Output:
         """Run one whole pass."""

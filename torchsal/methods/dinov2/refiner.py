@@ -41,6 +41,8 @@ class Refiner(nn.Module):
         self.up = nn.ModuleList(_conv(fine, fine) for fine, _ in steps)
         # For each 2 x 2 block: four residuals, and a direction in RGB that parts its pixels.
         self.out = nn.Conv2d(WIDTHS[0], 4 + 3, 3, padding=1)
+        self.head_gain = nn.Buffer(torch.ones(()))
+        """A head's logits are scaled by this first. Below 1, the refiner trusts their outline less."""
 
     def forward(self, images: Tensor, logits: Tensor, later_pass: bool | Tensor = False) -> Tensor:
         """Refine an outline.
