@@ -111,9 +111,9 @@ def test_explain_draws_the_one_real_pass(method, options, monkeypatch):
     if method == "paper":
         assert {"superpixels", "Gabor", "VGG block 4", "top border", "right border", "product", "seeds"} < set(panels)
     if method == "dinov2":
-        assert {"parts: top border", "things: border prior", "colour: right border", "chance"} < set(panels)
+        assert {"parts: top border", "things: border prior", "colour: right border", "probability"} < set(panels)
     if method == "dino":
-        assert {"glance: prior", "window", "look: left border", "look: seeds", "refined"} < set(panels)
+        assert {"global: probability", "window", "crop: left border", "crop: seeds", "refined"} < set(panels)
 
 
 def test_explain_writes_a_figure_but_not_over_its_photo(run, tmp_path):

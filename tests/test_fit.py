@@ -180,7 +180,7 @@ def test_a_prior_brings_its_own_backbone_graphs_and_calibration(monkeypatch, pho
     ],
 )
 def test_a_prior_that_does_not_fit_is_refused(name, change, message):
-    tensors = {key: tensor if change else tensor[:0] for key, tensor in load_file(SHIPPED[name]).items()}
+    tensors = {key: tensor if change else tensor.flatten()[:0] for key, tensor in load_file(SHIPPED[name]).items()}
     save_file(tensors, "p.safetensors", safe_open(SHIPPED[name], "pt").metadata() | change)
     with pytest.raises(torchsal.TorchsalError, match=message):
         torchsal.load(prior="p.safetensors")

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torchsal
-from tests.helpers import ROOT, SAMPLES, difference, one_line, same
+from tests.helpers import ROOT, SAMPLES, difference, one_line, python, same
 from torchsal.ops.resample import resize
 from torchsal.runtime.devices import choose_device
 
@@ -23,6 +23,9 @@ def test_the_onnx_file_gives_the_maps_of_detect_at_any_size(run, in_empty_folder
     session, model = (
         onnxruntime.InferenceSession("m.onnx"),
         torchsal.load("dinov2-fine", prior="label-free", precision="float32"),
+    )
+    assert (
+        "Removing" not in python("-c", "import onnxruntime; onnxruntime.InferenceSession('m.onnx')", check=True).stderr
     )
     photos = [torchsal.read_image(SAMPLES / name)[None] for name in ("astronaut.jpg", "coffee.jpg")]
     for count, size in (2, (48, 64)), (1, (200, 900)), (1, (1500, 2000)):

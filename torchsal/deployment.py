@@ -78,17 +78,23 @@ def export_onnx(path: Path, method: str | None, options: Options, overwrite: boo
         )
     assert program is not None
     proto = program.model_proto
-    # Each node's notes hold a stack trace, with the paths of this machine.
-    _clear_notes(proto.graph)
+    _tidy(proto.graph)
     proto.metadata_props.add(key="torchsal", value=str(Stamp(_KIND)))
     write_file(path, proto.SerializeToString(), guard)
 
 
-def _clear_notes(graph: Any) -> None:
-    for part in graph, *graph.node, *graph.value_info:
-        part.ClearField("metadata_props")
-    for branch in (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
-        _clear_notes(branch)
+def _tidy(graph: Any) -> None:
+    """Drop the notes, whose stack traces hold local paths, and the unused constants, which onnxruntime warns of."""
+    graphs, used = [graph], set()
+    while graphs:
+        current = graphs.pop()
+        for part in current, *current.node, *current.value_info:
+            part.ClearField("metadata_props")
+        for node in current.node:
+            used.update(node.input)
+            graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    for constant in [constant for constant in graph.initializer if constant.name not in used]:
+        graph.initializer.remove(constant)
 
 
 def _shrink(image: Tensor, side: int) -> Tensor:

@@ -207,7 +207,10 @@ class Predictor(nn.Module):
 
     def enlarge(self, scores: Tensor, size: Size, guide: Tensor | None) -> Tensor:
         """Bring scores to a size, along the edges of a guide if there is one."""
-        if guide is not None and scores.is_cpu and not torch.compiler.is_compiling() and len(scores) > 1:
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and len(scores) == 0:
+            return scores.new_empty(0, 1, *size)
+        if guide is not None and scores.is_cpu and is_eager and len(scores) > 1:
             # Photo by photo, since a batch of this size would outgrow the cache.
             scores = torch.cat(
                 [self.network.upsample(*pair) for pair in zip(scores.split(1), guide.split(1), strict=True)]
