@@ -2,6 +2,7 @@ import copy
 import os
 from pathlib import Path
 
+import huggingface_hub.constants  # noqa: F401  # it finds its cache on import, which must precede `in_empty_folder`
 import pytest
 import torch
 from hypothesis import settings
