@@ -8,13 +8,16 @@ import copy
 import dataclasses
 import functools
 from pathlib import Path
+from random import Random
 
 import torch
+import torch.nn.functional as F
 
 import torchsal
-from recipes.crops import drawn_crops, real_crops, with_echoes
-from recipes.training import train
+from recipes.crops import Crops, drawn_crops, real_crops, with_echoes
+from recipes.training import optimise
 from torchsal.errors import raise_error
+from torchsal.features.network import network_dtype
 from torchsal.fitting.photos import choose_photos
 from torchsal.methods.dinov2.refiner import WORKING_SIZE, Refiner
 from torchsal.methods.prior import find_prior
@@ -26,6 +29,19 @@ REAL_WITH_MASKS, REAL_WITHOUT = 8, 4
 """How many crops of a batch are real. Masks are too loose to teach a finger, and a head's own verdict more so."""
 LABEL_FREE_GAIN = 0.6
 """Tuned on tuning-wide and tuning-things."""
+L1_WEIGHT = 2.0
+"""Cross-entropy alone hedges with a grey rim, where a cutout needs a decision."""
+
+
+def losses(refiner, sources):
+    """Each source gives some `Crops` from a `random.Random`."""
+    rng, dtype = Random(0), network_dtype("auto", torch.device("cpu"))
+    while True:
+        crops = Crops(*map(torch.cat, zip(*(source(rng) for source in sources), strict=True)))
+        with torch.autocast("cpu", torch.bfloat16, dtype == torch.bfloat16):
+            logits = refiner(crops.images, crops.logits, crops.later_pass)
+        errors = F.binary_cross_entropy_with_logits(logits, crops.alpha, reduction="none")
+        yield ((errors + L1_WEIGHT * (logits.sigmoid() - crops.alpha).abs()) * crops.weight).mean()
 
 
 def main():
@@ -59,14 +75,10 @@ def main():
     def drawn(count):
         return with_echoes(functools.partial(drawn_crops, photos, count // 2))
 
-    train(refiner, [drawn(BATCH)], arguments.steps[0], 0.02)
+    optimise(refiner, losses(refiner, [drawn(BATCH)]), arguments.steps[0], 0.02)
     first = copy.deepcopy(refiner.state_dict())
-    train(
-        refiner,
-        [drawn(BATCH - real), functools.partial(real_crops, photos, masks, logits, real)],
-        arguments.steps[1],
-        0.01,
-    )
+    sources = drawn(BATCH - real), functools.partial(real_crops, photos, masks, logits, real)
+    optimise(refiner, losses(refiner, sources), arguments.steps[1], 0.01)
     weights = refiner.state_dict()
     if masks is None:
         # The head's own verdict keeps doubtful regions whole, but in full it also teaches blunt outlines.

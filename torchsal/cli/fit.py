@@ -19,6 +19,7 @@ def fit(
     from_scratch: Annotated[
         bool, Option("--from-scratch", help="Start from nothing. It needs thousands of photos.")
     ] = False,
+    adapters: Annotated[bool, Option("--adapters", help="Tune the backbone's last blocks too. It is slower.")] = False,
     backbone: Annotated[str | None, Option(help="From scratch: the hub name of another DINOv2 than ViT-S.")] = None,
     cache: Annotated[Path | None, Option(help="Keep the features in this folder, for later fits too.")] = None,
     max_images: Annotated[int | None, Option(min=1, help="Sample a larger set evenly.")] = None,
@@ -46,6 +47,7 @@ def fit(
         "method": method,
         "prior": prior,
         "from_scratch": from_scratch,
+        "adapters": adapters,
         "backbone": backbone,
         "weights": weights,
     }

@@ -37,6 +37,7 @@ def fit(
     method: str | None = None,
     prior: PriorLike | None = None,
     from_scratch: bool = False,
+    adapters: bool = False,
     backbone: str | None = None,
     weights: PathLike | None = None,
     device: Device = None,
@@ -55,6 +56,7 @@ def fit(
         method: The prior serves this method's family. That of `dino` always starts from nothing.
         prior: Where to start. By default "supervised".
         from_scratch: Start from nothing, which needs thousands of photos. Without masks, `dino` is the teacher.
+        adapters: Tune the backbone's last blocks too. It takes ten times as long, and pays with hundreds of photos.
         backbone: For a fit from scratch, the hub name of another DINOv2 than ViT-S.
         weights: A local copy of the backbone's weights.
         device: Where to run. By default, the GPU if there is one.
@@ -77,6 +79,7 @@ def fit(
     require(
         backbone is None or (from_scratch and family == "dinov2"), "only a fit of dinov2 from scratch takes a backbone"
     )
+    require(not adapters or family == "dinov2", "only the dinov2 methods take adapters")
     require(backbone in (None, *DINOV2_BACKBONES), f"the backbone must be one of {', '.join(DINOV2_BACKBONES)}")
     device, reporter = choose_device(device), Reporter(quiet=not progress)
     most = _MOST_PHOTOS_FOR_DINO if family == "dino" and max_images is None else max_images
@@ -94,14 +97,16 @@ def fit(
         # From scratch, this gives only the layout and the refiner, which without masks has seen none.
         start = find_prior("label-free" if from_scratch and not masks else prior, family)
         start = _untrained(start, backbone) if from_scratch else start
-        network = load_for_views(start, weights, device)
+        # Adapters that are to be trained must not be merged.
+        network = load_for_views(dataclasses.replace(start, adapters={}) if adapters else start, weights, device)
         with open_cache(cache, cache_key(photos.paths, network, start), reporter) as files:
-            return Fit(photos, Store(files, photos.paths, network, pool, reporter), start, weights).run(on_error)
+            store = Store(files, photos.paths, network, pool, reporter, as_pixels=adapters)
+            return Fit(photos, store, start, weights).run(on_error)
 
 
 def _untrained(like: Prior, backbone: str | None) -> Prior:
     """Give a prior of the same layout, with random weights."""
-    like = dataclasses.replace(like, backbone=backbone or like.backbone, weights=None)
+    like = dataclasses.replace(like, backbone=backbone or like.backbone, weights=None, adapters={})
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         head = Heads() if like.family == "dino" else Head(Layout.of(like))

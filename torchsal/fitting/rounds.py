@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchsal.errors import FileError, OnError
+from torchsal.features.adapters import attach_adapters, stored_adapters
 from torchsal.fitting.photos import Photos
 from torchsal.fitting.pictures import KINDS, PLAIN_KINDS, SIDE
 from torchsal.fitting.tables import Table
@@ -31,6 +32,10 @@ TUNING = Schedule(epochs=16, batch_size=8, matrix_rate=0.004, other_rate=0.003, 
 """For a head that is fitted already."""
 TUNING_SHOWINGS = 4000
 """A larger set gets fewer epochs, to keep to this many samples shown, but no fewer than from scratch."""
+ADAPTING = Schedule(epochs=8, batch_size=8, matrix_rate=0.002, other_rate=0.001, weight_decay=0)
+"""For a fitted head together with the backbone's adapters."""
+ADAPTING_SHOWINGS, FEWEST_ADAPTING_EPOCHS = 2000, 0.8
+"""As `TUNING_SHOWINGS`. Weights show a photo with a small object several times in an epoch, and an easy one less."""
 _SMALLEST_BATCH = 4
 FEWEST_STEPS = {"dinov2": 32, "dino": 160}
 """From scratch, a tiny set gets smaller batches and more epochs, as if each of its epochs had this many steps."""
@@ -43,7 +48,9 @@ TEACHER_SHARE = 0.5
 """The first labels' part in the second ones. The first round has the rest."""
 SIZE_POWERS = {"teacher": 1.25, "masks": 0.75}
 """A photo is shown in inverse proportion to this power of its label's area. Most photos have one large object, and
-a teacher's large labels are also the ones that take in the scenery. Masks that adapt a prior all count alike."""
+a teacher's large labels are also the ones that take in the scenery."""
+NARROW_SET = 1000
+"""Fewer masks than this adapt a prior to one kind of photo, and all count alike."""
 SMALL_AREA = 0.07
 """A smaller label counts as this large."""
 PICTURES_WITH_MASKS = 0.5
@@ -52,7 +59,7 @@ _STANDARDISING_VIEWS = 64
 
 
 class Fit:
-    """One fit of a network's head.
+    """One fit of a network's head, and of its backbone's adapters if the store keeps pixels.
 
     Args:
         photos: What to fit to.
@@ -65,6 +72,7 @@ class Fit:
         self.photos, self.store, self.start, self.backbone_weights = photos, store, start, weights
         self.head, self.from_scratch = store.network.head, start.weights is None
         self.source = "masks" if photos.masks else "teacher"
+        self.adapters = attach_adapters(store.network.backbone, start.adapters) if store.as_pixels else {}
 
     def run(self, on_error: OnError) -> Prior:
         """Fit the head."""
@@ -82,8 +90,7 @@ class Fit:
         samples = self.samples(readable, known, labels)
         if self.from_scratch:
             some = (table.read([row]) for table, row, _ in samples[:: max(len(samples) // _STANDARDISING_VIEWS, 1)])
-            tokens = torch.cat([rows["features"] * rows["step"] + rows["offset"] for rows in some], dim=1)
-            self.head.measure(tokens.to(self.store.device))
+            self.head.measure(torch.cat([self.store.tokens(view) for view in some], dim=1))
         initial = self.prior()
         if unknown or (self.from_scratch and not self.photos.masks):
             labels = self.relabel(self.trained(initial, samples, labels, FIRST_ROUND), labels, unknown or known)
@@ -91,9 +98,11 @@ class Fit:
             weight = min(len(samples) / max(len(unknown), 1), 1)
             samples += [Sample(self.whole, photo, weight) for photo in unknown]
         share = 1.0 if self.from_scratch else len(known) / (len(known) + INTERPOLATION_PHOTOS[self.source])
-        learned = self.trained(initial, samples, labels, LAST_ROUND).tensors
+        learned = self.trained(initial, samples, labels, LAST_ROUND)
         fitted = dataclasses.replace(
-            initial, tensors={k: v.lerp(learned[k], share) for k, v in initial.tensors.items()}
+            initial,
+            tensors={name: start.lerp(learned.tensors[name], share) for name, start in initial.tensors.items()},
+            adapters={name: start.lerp(learned.adapters[name], share) for name, start in initial.adapters.items()},
         )
 
         record: dict[str, Any] = {"images": len(readable), "labels": "masks" if self.photos.masks else "own output"}
@@ -106,11 +115,10 @@ class Fit:
         return dataclasses.replace(fitted, settings=record)
 
     def prior(self) -> Prior:
-        """Give the head as it is now."""
+        """Give the network as it is now."""
         tensors = {name: tensor.to("cpu", copy=True) for name, tensor in self.head.state_dict().items()}
-        return dataclasses.replace(
-            self.start, weights=self.store.network.backbone.digest, tensors=tensors, name="the prior"
-        )
+        adapters, weights = stored_adapters(self.adapters) or self.start.adapters, self.store.network.backbone.digest
+        return dataclasses.replace(self.start, weights=weights, tensors=tensors, adapters=adapters, name="the prior")
 
     def predictor(self, prior: Prior, method: str | None = None) -> Predictor:
         """Load a prior as `detect` would."""
@@ -133,7 +141,8 @@ class Fit:
 
     def weights(self, photos: Sequence[int], labels: Table) -> dict[int, float]:
         """Say how often to show each photo. The mean is 1."""
-        power = 0 if self.photos.masks and not self.from_scratch else SIZE_POWERS[self.source]
+        is_narrow = self.photos.masks and not self.from_scratch and len(photos) < NARROW_SET
+        power = 0 if is_narrow else SIZE_POWERS[self.source]
         areas = [int((labels.read([photo])["label"] > 127).sum()) / SIDE**2 for photo in photos]
         # A teacher that finds nothing in a photo has most likely failed.
         weights = [max(area, SMALL_AREA) ** -power if area else 1.0 for area in areas]
@@ -160,7 +169,7 @@ class Fit:
             else:
                 for index in missing:
                     rows, images = self.whole.read([index]), self.store.photos.read([index])["pixels"] / 255
-                    keys = (rows["features"] * rows["step"] + rows["offset"])[:, :, 1]
+                    keys = self.store.tokens(rows).cpu()[:, :, 1]
                     yield (refine(rank_from_attention(keys, rows["cues"].float()), images) > 0.5).float()
 
         return self.store.labels("first" if self.from_scratch else self.start.digest, maps, "labelling")
@@ -172,19 +181,25 @@ class Fit:
             yield resize(torch.zeros(1, 1, 1, 1) if task.error else task.outcome.saliency[None, None], (SIDE, SIDE))
 
     def trained(self, initial: Prior, samples: Sequence[Sample], labels: Table, schedule: Schedule) -> Prior:
-        """Train the head from some weights."""
+        """Train the network from some weights."""
         self.head.load_state_dict(initial.tensors)
+        for name, adapter in self.adapters.items():
+            adapter.down.copy_(initial.adapters[f"{name}.down"])
+            adapter.relative_up.copy_(initial.adapters[f"{name}.up"]).div_(adapter.row_norms)
         if self.from_scratch:
             steps = FEWEST_STEPS[self.start.family]
             batch_size = min(schedule.batch_size, max(len(samples) // steps, _SMALLEST_BATCH))
             epochs = schedule.epochs * max(steps * batch_size / len(samples), 1)
             schedule = dataclasses.replace(schedule, epochs=epochs, batch_size=batch_size)
+        elif self.adapters:
+            epochs = min(max(ADAPTING_SHOWINGS / len(samples), FEWEST_ADAPTING_EPOCHS), ADAPTING.epochs)
+            schedule = dataclasses.replace(ADAPTING, epochs=epochs)
         else:
             epochs = min(max(TUNING_SHOWINGS / len(samples), LAST_ROUND.epochs), TUNING.epochs)
             schedule = dataclasses.replace(TUNING, epochs=epochs)
         names = [(table.path.name, *rest) for table, *rest in samples]
         source = digest(names, labels.path.name, dataclasses.astuple(schedule), initial.digest)
-        train(self.head, samples, labels, schedule, self.store, self.store.cache.path("head", source))
+        train(self.store, self.adapters, samples, labels, schedule, self.store.cache.path("head", source))
         return self.prior()
 
     def relabel(self, prior: Prior, labels: Table, photos: Sequence[int]) -> Table:

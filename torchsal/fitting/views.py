@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,7 +22,7 @@ from torchsal.io.images import read_image
 from torchsal.io.stamps import code_digest, digest, state_of
 from torchsal.methods import Options
 from torchsal.methods.learned import LearnedDetector
-from torchsal.methods.prior import Prior
+from torchsal.methods.prior import Prior, digest_of
 from torchsal.ops.resample import crop, enclose, resize, to_bytes, window_around
 from torchsal.runtime.progress import Reporter
 from torchsal.runtime.threads import Workers
@@ -51,8 +52,9 @@ def load_for_views(prior: Prior, weights: str | os.PathLike[str] | None, device:
 def cache_key(paths: Sequence[str], network: LearnedDetector, prior: Prior) -> str:
     """Name the photos, and the backbone, layout and code that describe them."""
     code = code_digest("features", "ops", "io", "methods", "fitting")
+    tuned = prior.adapters and digest_of(prior.adapters)
     return digest(
-        [os.path.exists(path) and state_of(path) for path in paths], network.backbone.digest, prior.layout, code
+        [os.path.exists(path) and state_of(path) for path in paths], network.backbone.digest, prior.layout, tuned, code
     )
 
 
@@ -65,11 +67,19 @@ class Store:
         network: Describes the views, on its own device.
         workers: Decode the photos.
         reporter: Shows progress.
+        as_pixels: Keep the views as pixels, not as features, which go stale while the backbone is tuned.
     """
 
     def __init__(
-        self, cache: Cache, paths: Sequence[str], network: LearnedDetector, workers: Workers, reporter: Reporter
+        self,
+        cache: Cache,
+        paths: Sequence[str],
+        network: LearnedDetector,
+        workers: Workers,
+        reporter: Reporter,
+        as_pixels: bool = False,
     ) -> None:
+        self.as_pixels = as_pixels
         self.cache, self.paths, self.network, self.workers, self.reporter = cache, paths, network, workers, reporter
         self.device, (self.small_side, self.side) = (
             network.backbone.device,
@@ -185,25 +195,38 @@ class Store:
             "step": ("f4", (1, blocks, width)),
             "cues": ("f2", (nodes, cues)),
         }
+        if self.as_pixels:
+            fields, source = {"image": ("u1", (3, side, side))}, f"pixels {source}"
         fields |= own or {"photo": ("i4", ()), "window": ("f4", (4,))}
 
         def rows(missing: range) -> Iterator[Rows]:
             made = self.workers.map(view, missing, self.batch_size)
             while views := list(itertools.islice(made, self.batch_size)):
                 batch = {name: torch.cat([row[name] for row in views]) for name in views[0]}
-                tokens, cues = self.network.describe(resize(batch.pop("image").to(self.device), (side, side)))
-                # Eight bits for each channel's own range halve the disk and lose nothing that shows.
-                centred = tokens - (offset := tokens.mean(1, keepdim=True))
-                step = centred.abs().amax(1, keepdim=True).clamp(min=1e-6) / 127
-                yield batch | {
-                    "features": centred.div_(step).round_().to(torch.int8),
-                    "offset": offset,
-                    "step": step,
-                    "cues": cues,
-                }
+                images = resize(batch.pop("image").to(self.device), (side, side))
+                yield batch | ({"image": to_bytes(images)} if self.as_pixels else self._described(images))
 
         action = f"describing {name.replace('_', ' ')}"
         return self.table(name, source, fields).fill(count, rows, action, self.reporter)
+
+    def _described(self, images: Tensor) -> Rows:
+        tokens, cues = self.network.describe(images)
+        # Eight bits for each channel's own range halve the disk and lose nothing that shows.
+        centred = tokens - (offset := tokens.mean(1, keepdim=True))
+        step = centred.abs().amax(1, keepdim=True).clamp(min=1e-6) / 127
+        return {"features": centred.div_(step).round_().to(torch.int8), "offset": offset, "step": step, "cues": cues}
+
+    def tokens(self, view: Rows) -> Tensor:
+        """Give the (B, N, blocks, C) tokens of some views."""
+        if self.as_pixels:
+            return self.network.describe(view["image"].to(self.device) / 255)[0]
+        return (view["features"] * view["step"] + view["offset"]).to(self.device)
+
+    def grid_side(self, table: Table) -> int:
+        """Give the number of patches along a side of a table's views."""
+        if self.as_pixels:
+            return table.dtype["image"].shape[-1] // self.network.backbone.architecture.patch
+        return math.isqrt(table.dtype["cues"].shape[0])
 
 
 def _count(share: float, photos: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchsal.errors import require
+from torchsal.features.adapters import adapter_shapes, merge_adapters
 from torchsal.features.vit import ViT
 from torchsal.io.stamps import digest
 from torchsal.methods.base import Detector
@@ -35,7 +36,7 @@ class LearnedSettings(Settings):
 
 
 class LearnedDetector(Detector):
-    """A frozen transformer and a head, both as a prior's file describes them. `fit` trains the head."""
+    """A transformer and a head, both as a prior's file describes them."""
 
     takes = frozenset({"hints"})
     backbone: ViT
@@ -46,6 +47,9 @@ class LearnedDetector(Detector):
     ) -> None:
         super().__init__(settings, backbone)
         prior.check_backbone(backbone)
+        if prior.adapters:
+            prior.check_shapes(prior.adapters, adapter_shapes(backbone))
+            merge_adapters(backbone, prior.adapters)
         prior.load_into(head, prior.tensors)
         self.head, self.calibration = head, prior.calibration["crop" if crop_pass else "global"]
         self.prior_digest = digest(prior.digest, prior.layout, self.calibration)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,8 @@ from torchsal.ops.confidence import WEIGHTS
 FORMAT_VERSION = 3
 _SHIPPED = "label-free", "supervised"
 _DEFAULTS = {"dinov2": "supervised", "dino": "label-free"}
-_REFINER = "refiner."
+_PARTS = "refiner", "adapters", "clicks"
+"""The fields that hold weights beside the head's. In the file, each name starts with its part's."""
 
 # What the code of 0.2.0 held for every prior, and format 3 stores in each.
 _GRAPHS_OF_FORMAT_2 = [
@@ -57,12 +58,16 @@ class Prior:
     """The weights of its confidence, after the "global" pass and after a "crop" pass."""
     refiner: dict[str, Tensor]
     """The refiner's weights. The `dino` family has none."""
+    adapters: dict[str, Tensor] = field(default_factory=dict)
+    """Low-rank changes to the backbone's last blocks, if those were tuned."""
+    clicks: dict[str, Tensor] = field(default_factory=dict)
+    """The click decoder's weights. The `dino` family has none."""
     name: str = "the prior"
 
     @property
     def digest(self) -> str:
-        """Name the head by its weights."""
-        return digest_of(self.tensors)
+        """Name the head and the adapters by their weights."""
+        return digest_of(self.tensors | self.adapters)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write a .safetensors file. It replaces an older prior, and any other file only if asked."""
@@ -73,7 +78,7 @@ class Prior:
             "backbone": self.backbone,
             "weights": str(self.weights),
         } | {key: json.dumps(getattr(self, key)) for key in ("layout", "settings", "calibration")}
-        tensors = self.tensors | {_REFINER + name: tensor for name, tensor in self.refiner.items()}
+        tensors = self.tensors | {f"{part}.{name}": t for part in _PARTS for name, t in getattr(self, part).items()}
         write_file(Path(path), safetensors.torch.save(tensors, metadata), only_over("prior", overwrite))
 
     @classmethod
@@ -86,10 +91,7 @@ class Prior:
                 if metadata.get("format") != "torchsal-prior":
                     raise ValueError("it was not made by torchsal fit")
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            refiner = {
-                key.removeprefix(_REFINER): tensors.pop(key) for key in list(tensors) if key.startswith(_REFINER)
-            }
-            fields: dict[str, Any] = {"refiner": refiner} | _migrated(metadata)
+            fields: dict[str, Any] = {part: _take(tensors, f"{part}.") for part in _PARTS} | _migrated(metadata)
             calibration = {name: tuple(map(float, weights)) for name, weights in fields.pop("calibration").items()}
             passes = {"global"} if fields["family"] == "dino" else {"global", "crop"}
             if set(calibration) != passes or any(
@@ -113,11 +115,14 @@ class Prior:
         if self.weights is not None and not backbone.has_weights(self.weights):
             raise self.refusal("it was fitted with other weights of the network: give those, or fit a prior with these")
 
-    def load_into(self, module: nn.Module, tensors: dict[str, Tensor]) -> None:
-        """Fill a head or a refiner, and freeze it."""
-        shapes = {name: tensor.shape for name, tensor in tensors.items() if tensor.isfinite().all()}
-        if shapes != {name: tensor.shape for name, tensor in module.state_dict().items()}:
+    def check_shapes(self, tensors: dict[str, Tensor], shapes: dict[str, tuple[int, ...]]) -> None:
+        """Refuse weights that are not finite, or not of these shapes."""
+        if {name: tensor.shape for name, tensor in tensors.items() if tensor.isfinite().all()} != shapes:
             raise self.refusal("its weights are misshapen or damaged")
+
+    def load_into(self, module: nn.Module, tensors: dict[str, Tensor]) -> None:
+        """Fill one of the network's parts, and freeze it."""
+        self.check_shapes(tensors, {name: tensor.shape for name, tensor in module.state_dict().items()})
         module.load_state_dict({name: t.to(torch.float32, copy=True) for name, t in tensors.items()}, assign=True)
         module.requires_grad_(False)
 
@@ -126,6 +131,10 @@ def digest_of(tensors: dict[str, Tensor]) -> str:
     """Name weights by their content."""
     values = torch.cat([tensor.flatten().float() for _, tensor in sorted(tensors.items())])
     return hashlib.sha256(values.numpy(force=True).data).hexdigest()[:16]
+
+
+def _take(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
 
 
 def _migrated(metadata: dict[str, str]) -> dict[str, Any]:
@@ -147,9 +156,14 @@ def _migrated(metadata: dict[str, str]) -> dict[str, Any]:
     if fields["family"] == "dino":
         return fields | {"calibration": _CALIBRATIONS_OF_FORMAT_2["dino"]}
     fields["layout"] |= {"graphs": _GRAPHS_OF_FORMAT_2, "alpha": 0.9, "centring": 0.5}
-    # A prior that has seen no mask gets the refiner that has seen none.
+    # A prior that has seen no mask gets the parts that have seen none.
     like = _SHIPPED[settings.get("labels") == "masks"]
-    return fields | {"calibration": _CALIBRATIONS_OF_FORMAT_2[like], "refiner": find_prior(like, "dinov2").refiner}
+    shipped = find_prior(like, "dinov2")
+    return fields | {
+        "calibration": _CALIBRATIONS_OF_FORMAT_2[like],
+        "refiner": shipped.refiner,
+        "clicks": shipped.clicks,
+    }
 
 
 PriorLike = str | os.PathLike[str] | Prior

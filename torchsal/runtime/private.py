@@ -54,10 +54,10 @@ class PackedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """Apply the layer, and a GELU if it was asked for."""
-        if self.int8 and _can_pack(self, _int8_linear):
+        if self.int8 and _can_pack(self, input, _int8_linear):
             return _int8_linear(self, input)
         # With only AVX2, the plain product is the faster one in float32.
-        if _can_pack(self, _linear) and (input.dtype != torch.float32 or _has_avx512()):
+        if _can_pack(self, input, _linear) and (input.dtype != torch.float32 or _has_avx512()):
             return _linear(self, input)
         output = F.linear(input, self.weight, self.bias)
         return F.gelu(output) if self.gelu else output
@@ -65,16 +65,20 @@ class PackedLinear(nn.Linear):
 
 def conv_relu(layer: nn.Conv2d, inputs: Tensor, int8: bool = False) -> Tensor:
     """Apply one of VGG's convolutions and its ReLU. With `int8`, each image's inputs (≥ 0) get their own scale."""
-    return _int8_convolution(layer, inputs) if int8 and _can_pack(layer, _int8_convolution) else layer(inputs).relu_()
+    if int8 and _can_pack(layer, inputs, _int8_convolution):
+        return _int8_convolution(layer, inputs)
+    return layer(inputs).relu_()
 
 
 def _has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def _can_pack(layer: Any, kernel: Callable[[Any, Tensor], Tensor]) -> bool:
+def _can_pack(layer: Any, inputs: Tensor, kernel: Callable[[Any, Tensor], Tensor]) -> bool:
     """Packed layers have no gradient. The compiler lays weights out by itself."""
-    if torch.compiler.is_compiling() or not layer.weight.is_cpu or torch.is_grad_enabled():
+    if torch.compiler.is_compiling() or not layer.weight.is_cpu:
+        return False
+    if torch.is_grad_enabled() and (inputs.requires_grad or layer.weight.requires_grad):
         return False
     return not layer.weight.is_inference() and _kernel_works(kernel, layer.weight.dtype)
 

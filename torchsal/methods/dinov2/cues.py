@@ -3,9 +3,11 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from torchsal.methods.dinov2.layout import Layout
+from torchsal.features.colour import to_lab
+from torchsal.methods.dinov2.layout import Graph, Layout
 from torchsal.ops.constants import constant
 from torchsal.ops.graph import colour_log_affinity, patch_borders, patch_log_affinity
 from torchsal.ops.ranking import border_prior, propagate
@@ -16,20 +18,19 @@ _ATTENTION_FLOOR, _ATTENTION_SCALE = 0.02, 2
 _LIKENESS_SCALE = 3
 
 
-def rank_from_borders(tokens: Tensor, lab: Tensor, layout: Layout) -> Tensor:
-    """Rank (B, N, blocks, C) tokens and (B, N, 3) colours from the four borders. Returns (B, graphs, N, 4)."""
-    logits = [
-        colour_log_affinity(lab, graph.reach, graph.temperature)
-        if graph.block is None
-        else patch_log_affinity(
-            centred(tokens[:, :, layout.blocks.index(graph.block)], layout), graph.reach, graph.temperature
-        )
-        for graph in layout.graphs
-    ]
-    borders = constant(lab, patch_borders, math.isqrt(lab.shape[1]))
-    return propagate(torch.stack(logits, dim=1).softmax(-1).flatten(0, 1), borders, layout.alpha).unflatten(
-        0, (-1, len(logits))
-    )
+def rank_from_borders(tokens: Tensor, images: Tensor, layout: Layout) -> Tensor:
+    """Rank the (B, N, blocks, C) tokens of (B, 3, S, S) RGB from the four borders. Returns (B, graphs, N, 4)."""
+
+    def log_affinity(graph: Graph) -> Tensor:
+        if graph.block is None:
+            lab = to_lab(F.avg_pool2d(images, layout.architecture.patch)).flatten(2).mT
+            return colour_log_affinity(lab, graph.reach, graph.temperature)
+        features = centred(tokens[:, :, layout.blocks.index(graph.block)], layout)
+        return patch_log_affinity(features, graph.reach, graph.temperature)
+
+    transitions = torch.stack([log_affinity(graph) for graph in layout.graphs], dim=1).softmax(-1)
+    borders = constant(images, patch_borders, math.isqrt(tokens.shape[1]))
+    return propagate(transitions.flatten(0, 1), borders, layout.alpha).unflatten(0, (-1, len(layout.graphs)))
 
 
 def centred(tokens: Tensor, layout: Layout) -> Tensor:

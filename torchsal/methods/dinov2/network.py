@@ -1,24 +1,25 @@
 """The network of the `dinov2` methods: the paper's border rankings, fused with a transformer's tokens by a head."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchsal.features.colour import stretch_contrast, to_lab
+from torchsal.features.colour import stretch_contrast
 from torchsal.features.dino import DinoV2Tokens
 from torchsal.features.vit import DINOV2
 from torchsal.methods.base import Output, Stages
-from torchsal.methods.dinov2.cues import centred, join_cues, rank_from_borders
+from torchsal.methods.dinov2.clicks import ClickDecoder, Scene
+from torchsal.methods.dinov2.cues import join_cues, rank_from_borders
 from torchsal.methods.dinov2.head import Head
 from torchsal.methods.dinov2.layout import Layout
-from torchsal.methods.dinov2.prompts import for_the_head, prompt_cues, rank_from_clicks
+from torchsal.methods.dinov2.prompts import prompt_cues
 from torchsal.methods.dinov2.refiner import WORKING_SIZE
 from torchsal.methods.dinov2.refining import Refining, as_scores
 from torchsal.methods.learned import LearnedDetector, LearnedSettings
-from torchsal.methods.prior import find_prior
+from torchsal.methods.prior import digest_of, find_prior
 from torchsal.ops.confidence import estimate_iou
 from torchsal.ops.graph import as_grid
 from torchsal.ops.hints import Prompts
@@ -90,9 +91,11 @@ class SaliencyNetwork(LearnedDetector, Refining):
         layout, crop_size = Layout.of(prior), getattr(settings, "look_size", settings.glance_size)
         backbone = DinoV2Tokens((settings.glance_size, crop_size), settings.weights, layout.architecture)
         with torch.device("meta"):
-            head = Head(layout)
+            head, clicks = Head(layout), ClickDecoder()
         super().__init__(settings, backbone, head, prior, always_crops)
         self.take_refiner(prior)
+        prior.load_into(clicks, prior.clicks)
+        self.clicks, self.clicks_digest = clicks, digest_of(prior.clicks)
         self.layout, self.crop_size, self.always_crops = layout, crop_size, always_crops
 
     def encode(self, images: Tensor, size: int | None = None) -> Features:
@@ -100,14 +103,13 @@ class SaliencyNetwork(LearnedDetector, Refining):
         images = stretch_contrast(images)
         small = resize(images, (size or self.settings.glance_size,) * 2)
         tokens, class_token, attention = self.backbone(small, self.layout.blocks, self.layout.attending)
-        lab = to_lab(F.avg_pool2d(small, self.layout.architecture.patch)).flatten(2).mT
-        ranks = rank_from_borders(tokens, lab, self.layout)
+        ranks = rank_from_borders(tokens, small, self.layout)
         return Features(tokens, join_cues(ranks, tokens, class_token, attention), ranks, images)
 
     def decode(
         self, features: Features, hints: Tensor | None = None, earlier: tuple[Tensor, Tensor] | None = None
     ) -> Decoded:
-        """Run the head.
+        """Run the head, and then the click decoder for the images that have clicks.
 
         Args:
             features: From `encode`.
@@ -115,13 +117,21 @@ class SaliencyNetwork(LearnedDetector, Refining):
             earlier: For a crop pass: the global pass's logits over the same frame, and their share in the result.
         """
         tokens, prompts = self.head.standardise(features.tokens), None if hints is None else Prompts.of(hints)
-        cues = None if prompts is None else prompt_cues(tokens, for_the_head(prompts, earlier is not None))
-        logits = self.head(tokens, features.cues, cues)
-        if earlier is not None:
-            logits = torch.lerp(logits, resize(earlier[0], logits.shape[2:]), earlier[1])
+        in_box = None if prompts is None else prompt_cues(tokens, prompts._replace(clicks=prompts.clicks * 0))
+        logits = self.head(tokens, features.cues, in_box)
+        size = logits.shape[2], logits.shape[3]
         if prompts is not None:
-            logits = rank_from_clicks(logits, centred(tokens[:, :, -1], self.layout), prompts, earlier is not None)
+            scene, chosen = Scene.of(tokens, features.images, logits), self.choose(tokens, features.cues, prompts)
+            corrected = resize(self.clicks(scene, chosen, prompts.clicks), size)
+            logits = torch.where(prompts.clicks.amax((1, 2, 3), keepdim=True) > 0, corrected, logits)
+        if earlier is not None:
+            logits = torch.lerp(logits, resize(earlier[0], size), earlier[1])
         return Decoded(logits, estimate_iou(logits.sigmoid(), self.calibration))
+
+    def choose(self, tokens: Tensor, cues: Tensor, prompts: Prompts) -> Tensor:
+        """Run the head with the positive clicks alone. For a negative one, it would reject all that is like it."""
+        positive = F.pad(prompts.clicks[:, :1], (0, 0, 0, 0, 0, 1))
+        return self.head(tokens, cues, prompt_cues(tokens, prompts._replace(clicks=positive)))
 
     def refine(self, features: Features, logits: Tensor) -> Tensor:
         """Move the logits' outline on to the image's own. Returns (B, 1, h, w) scores in [0, 1]."""
@@ -140,6 +150,10 @@ class SaliencyNetwork(LearnedDetector, Refining):
     def describe(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Give the tokens and the cues."""
         return self.encode(images, images.shape[-1])[:2]
+
+    def recipe(self) -> dict[str, Any]:
+        """Add the click decoder."""
+        return super().recipe() | {"clicks": self.clicks_digest}
 
     def name_steps(self, features: Features) -> Stages:
         """Lay features out as pictures."""

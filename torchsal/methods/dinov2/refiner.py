@@ -33,12 +33,12 @@ class Refiner(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         steps = list(itertools.pairwise(WIDTHS))
-        self.stem = _conv(_INPUTS, WIDTHS[0])
+        self.stem = conv_relu(_INPUTS, WIDTHS[0])
         self.down = nn.ModuleList(
-            nn.Sequential(_conv(fine, coarse, 2), _conv(coarse, coarse)) for fine, coarse in steps
+            nn.Sequential(conv_relu(fine, coarse, 2), conv_relu(coarse, coarse)) for fine, coarse in steps
         )
         self.lateral = nn.ModuleList(nn.Conv2d(coarse, fine, 1) for fine, coarse in steps)
-        self.up = nn.ModuleList(_conv(fine, fine) for fine, _ in steps)
+        self.up = nn.ModuleList(conv_relu(fine, fine) for fine, _ in steps)
         # For each 2 x 2 block: four residuals, and a direction in RGB that parts its pixels.
         self.out = nn.Conv2d(WIDTHS[0], 4 + 3, 3, padding=1)
         self.head_gain = nn.Buffer(torch.ones(()))
@@ -97,5 +97,6 @@ def _local_statistics(colour: Tensor, probs: Tensor) -> Tensor:
     return F.interpolate(statistics, scale_factor=_CELL / 2, mode="bilinear")
 
 
-def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+def conv_relu(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+    """Give a 3 x 3 convolution and its ReLU."""
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.ReLU(inplace=True))
