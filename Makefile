@@ -10,10 +10,11 @@ demo: $(VENV)/installed
 	$(BIN)/torchsal detect samples -o demo --save map,overlay,cutout
 	@echo "The pictures are in $(CURDIR)/demo"
 
-test: $(VENV)/installed-dev
+test: $(VENV)/installed-dev node_modules/.package-lock.json
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	npm test --silent
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # OpenCV's spectral residual is only in its contrib build, which has to go on top of the plain one.
@@ -33,6 +34,9 @@ gpu-rehearsal: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.stage build/bundle
 	PYTHON="$(CURDIR)/build/host/bin/python" sh build/bundle/check.sh
 
+node_modules/.package-lock.json: package-lock.json
+	npm ci --silent --no-audit --no-fund
+
 ifneq ($(call version_of,$(BIN)/python),$(VERSION))
 $(VENV)/installed: new-venv
 endif
@@ -43,13 +47,13 @@ new-venv:
 	$(PYTHON) -m venv $(if $(wildcard $(VENV)/pyvenv.cfg),--clear) $(VENV)
 
 $(VENV)/installed: setup.cfg
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q -e ".[review,video]"
 	touch $@
 
 # fast-slic 0.4 builds only against tools that are already installed.
 # Two test oracles come without their needs: PySODMetrics pins an old NumPy, and Ultralytics a second OpenCV.
 $(VENV)/installed-dev: $(VENV)/installed Makefile
-	$(BIN)/pip install -q -e ".[dev,heic,onnx]" cython wheel "setuptools>=84"
+	$(BIN)/pip install -q -e ".[dev,heic,onnx,review,video]" cython wheel "setuptools>=84"
 	$(BIN)/pip install -q --no-build-isolation -e ".[fast-slic]"
 	$(BIN)/pip install -q --no-deps "pysodmetrics>=1.6.2" "ultralytics>=8.4.190"
 	touch $@

@@ -7,12 +7,14 @@ import numpy as np
 import scipy.stats
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torchvision.ops import box_iou
 
 import torchsal
 from benchmarks.datasets import HEADLINE, figures, iou, load_pairs, print_row, read_dataset, variants
 from torchsal.inference.objects import objects_in
-from torchsal.inference.photos import Result
+from torchsal.inference.results import Result
+from torchsal.ops.resample import to_bytes
 from torchsal.runtime.devices import choose_device
 
 SHAPES = {"square": (1, 1), "9:16": (16, 9)}
@@ -30,7 +32,7 @@ class Tally:
         self.photos.append((confidence, iou(saliency > 0.5, mask)))
         if not self.more or not mask.any():
             return
-        found, true = (boxes(Result(m.float(), 1.0, None)) for m in (saliency, mask))
+        found, true = (boxes(Result(Image.fromarray(to_bytes(m).numpy()), 1.0)) for m in (saliency, mask))
         overlaps = box_iou(found, true) >= 0.5
         self.first_boxes.append(bool(overlaps[:1].any()))
         if len(true) > 1:

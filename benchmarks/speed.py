@@ -22,17 +22,16 @@ from torchvision.models.vgg import cfgs, make_layers
 import torchsal
 from benchmarks.datasets import print_row, read_dataset
 from benchmarks.timing import SAMPLES, SIZES, clock, make_photos, race, run_python, save_outputs
-from torchsal.batch.rendering import Style, draw_map
 from torchsal.deployment import export_onnx
 from torchsal.errors import raise_error
 from torchsal.features.network import network_dtype
-from torchsal.inference.photos import Result
+from torchsal.inference.photos import predict_one
 from torchsal.io.encoding import encode
 from torchsal.io.stamps import Stamp
 from torchsal.labelling.coco import write_coco
 from torchsal.labelling.export import Export
 from torchsal.labelling.labels import Labels
-from torchsal.labelling.review import write_review
+from torchsal.labelling.sheet import write_sheet
 from torchsal.labelling.yolo import write_yolo
 from torchsal.ops.refine import blur
 from torchsal.runtime.devices import choose_device
@@ -174,7 +173,7 @@ class Benchmark:
             quick = {
                 "export --coco": lambda at, export=export: write_coco(export, at / "coco.json"),
                 "export --yolo --polygons": lambda at, export=export: write_yolo(export, at / "yolo", True),
-                "review": lambda at: write_review(at / "objects", at / "page.html", 300, None, False, raise_error),
+                "review -o": lambda at: write_sheet(at / "objects", at / "page.html", 300, None, False, raise_error),
                 "evaluate": lambda at: torchsal.evaluate(at / "mask", at / "map"),
             }
             times, start = race(quick, [made] * 2), clock()
@@ -186,10 +185,11 @@ class Benchmark:
     def bare_files(self):
         """From a 24 MP file to a PNG, against bare Pillow and the bare network for the same pixels."""
         method, paths = self.methods[0], self.photos["24 MP"]
-        precision = torchsal.load(method, weights=self.weights(method)).precision.split()[0]
+        predictor = torchsal.load(method, weights=self.weights(method)).to(self.device).predictor
+        precision = predictor.precision.split()[0]
         network = self.bare(BARE[method.split("-")[0]], precision)
         for kind, picture in {
-            "map": lambda path: draw_map(Result(self.bound(torchsal.detect, method)(path), 1, None), Style()),
+            "map": lambda path: predict_one(predictor, self.device, path).levels,
             "cutout": self.bound(torchsal.cutout, method),
         }.items():
             pictures = {path: picture(path) for path in paths}

@@ -1,10 +1,10 @@
-"""Export, with the real readers, and the review page, in a real browser."""
+"""Export, with the real readers, and the sheet of `review -o`."""
 
 import json
-import os
 import shutil
 import tarfile
-import time
+from collections import Counter
+from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +12,16 @@ import pycocotools.mask
 import pytest
 import torch
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 from torchvision.datasets import CocoDetection, ImageFolder
 
 import torchsal
-from tests.helpers import BLUE, MR, RED, as_pil, files_in, iou, scene
+from tests.helpers import BLUE, MR, RED, as_pil, files_in, iou, save_scene, scene
+from torchsal.io.run_lengths import from_run_lengths, to_run_lengths
 from torchsal.labelling.outlines import outlines
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
@@ -94,70 +98,74 @@ def test_shards_are_exported_and_reviewed(run):
     assert run("review", "shards", "-o", "page.html").stdout.startswith("1 of 1 photos")
 
 
-@pytest.fixture
-def browser(tmp_path):
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("chromium and chromedriver are not on PATH")
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    quiet = "--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
-    for flag in f"--headless --disable-gpu --window-size=1200,800 {quiet}".split():
-        options.add_argument(flag)
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    options.add_experimental_option("prefs", {"download.default_directory": str(tmp_path)})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
+def test_the_sheet_keeps_names_as_text_and_runs_nothing(run):
+    assert run("review", "out", "-o", "page.html", "--limit", "3").stdout.startswith("3 of 3 photos")
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
+    parser.feed(Path("page.html").read_text())
+    assert tags.count("img") == 3 and "script" not in tags and texts.index("nothing found") < texts.index(HOSTILE)
 
 
-def test_the_page_corrects_the_next_run(run, detect, browser):
-    from selenium.webdriver import ActionChains, Keys
+def decide(**lines):
+    Path("hints.jsonl").write_text("".join(json.dumps({"photo": p} | line) + "\n" for p, line in lines.items()))
+    return "--save", "objects", "--hints", "hints.jsonl"
 
-    def saved():
-        browser.find_element("id", "save").click()
-        deadline = time.monotonic() + 20
-        while not Path("hints.jsonl").exists() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return {line["photo"]: line for line in map(json.loads, Path("hints.jsonl").read_text().splitlines())}
 
-    def pointer(name, x, y):
-        """Move to a photo's own pixel."""
-        image = figures[names.index(name)].find_element("tag name", "image")
-        width, height = (int(image.get_attribute(side)) for side in ("width", "height"))
-        scale = image.rect["width"] / width
-        return actions.move_to_element_with_offset(image, (x + 0.5 - width / 2) * scale, (y + 0.5 - height / 2) * scale)
+def test_an_export_heeds_what_a_person_decided(run, detect):
+    detect(*decide(**{HOSTILE: {"status": "rejected"}, "pears/blank.png": {"status": "accepted"}}))
+    result = run("export", "out", "--coco", "set.json", "--yolo", "set", "--min-confidence", "1")
+    assert result.stdout.startswith("1 photos, 0 objects, 1 less confident photos left out, 1 rejected")
+    assert [(i["file_name"], i["review"]) for i in COCO("set.json").imgs.values()] == [("pears/blank.png", "accepted")]
+    assert Path("set/reviewed.txt").read_text() == "./images/train/pears/blank.png\n"
 
-    assert run("review", "out", "-o", "page.html").stdout.startswith("3 of 3 photos")
-    browser.get(Path("page.html").resolve().as_uri())
-    figures, actions = browser.find_elements("tag name", "figure"), ActionChains(browser, duration=0)
-    names = [figure.find_element("tag name", "span").text for figure in figures]
-    confidences = [json.loads(Path("out", n).with_suffix(".objects.json").read_text())["confidence"] for n in names]
-    assert HOSTILE in names and not browser.find_elements("tag name", "img") and confidences == sorted(confidences)
-    assert figures[0].text.startswith("nothing found")
-    pointer(HOSTILE, 118, 60).click()
-    pointer(HOSTILE, 42, 60).key_down(Keys.SHIFT).click().key_up(Keys.SHIFT)
-    pointer("apples/turned.jpg", 105, 95).click_and_hold()
-    pointer("apples/turned.jpg", 35, 25).release().perform()
-    hints = saved()
-    assert np.concatenate(hints[HOSTILE]["clicks"]) == pytest.approx([118, 60, 42, 60, 0], abs=1)
-    assert hints["apples/turned.jpg"]["box"] == pytest.approx([35, 25, 106, 96], abs=1)
 
-    assert detect("--save", "objects", "--hints", "hints.jsonl").stdout.startswith("2 done, 1 up to date, 0 failed")
-    (found,) = json.loads(Path("out", HOSTILE).with_suffix(".objects.json").read_text())["objects"]
-    assert found["box"] == pytest.approx([99, 41, 138, 80], abs=2)
-    # A second round keeps the first one's hints, even of photos that it does not show.
-    Path("hints.jsonl").unlink()
-    run("review", "out", "-o", "page.html", "--limit", "1")
-    browser.refresh()
-    assert len(browser.find_elements("tag name", "figure")) == 1 and saved() == hints
+def test_a_split_is_by_class_and_a_photo_keeps_its_side(run, detect):
+    def sides():
+        assert detect("--save", "objects").returncode == 0
+        assert run("export", "out", "--coco", "set.json", "--yolo", "set", "--val", "0.25").returncode == 0
+        names = [{i["file_name"] for i in COCO(path).imgs.values()} for path in ("set.json", "set.val.json")]
+        assert names == [set(files_in(Path("set/images", side))) for side in ("train", "val")]
+        assert len(files_in(Path("set/labels/val"))) == len(names[1])
+        return names
+
+    for seed in range(12):
+        save_scene(Path(f"in/plums/{seed}.jpg"), seed)
+    train, val = sides()
+    assert Counter(name.partition("/")[0] for name in val) == {"plums": 3, "pears": 1}
+    assert yaml.safe_load(Path("set/data.yaml").read_text())["val"] == "images/val"
+    for seed in range(12, 20):
+        save_scene(Path(f"in/plums/{seed}.jpg"), seed)
+    later_train, later_val = sides()
+    assert train < later_train and val < later_val and len(later_val) == 6
+
+
+def test_a_polygon_holds_an_objects_parts_and_holes(run):
+    y, x = np.ogrid[:120, :160]
+    mask = (np.abs(np.hypot(x - 50, y - 60) - 30) < 12) | (np.hypot(x - 135, y - 20) < 15)
+    record = json.loads((path := Path("out/pears/blank.objects.json")).read_text())
+    code = to_run_lengths(mask, (0, 0), mask.shape)
+    path.write_text(
+        json.dumps(record | {"objects": [{"box": [8, 5, 150, 102], "area": 1, "score": 1, "segmentation": code}]})
+    )
+    assert run("export", "out", "--coco", "set.json", "--polygons").returncode == 0
+    coco = COCO("set.json")
+    (annotation,) = (each for each in coco.anns.values() if each["area"] == 1)
+    assert len(annotation["segmentation"]) == 1 and (coco.annToMask(annotation) != mask).sum() < 0.04 * mask.sum()
+
+
+@given(arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=6)), st.sampled_from([0, 1, 700]), st.integers(0, 2))
+def test_run_lengths_are_pycocotools(mask, top, left):
+    whole = np.pad(mask, ((top, 0), (left, 1)))
+    code = to_run_lengths(mask, (left, top), whole.shape)
+    assert code["counts"] == pycocotools.mask.encode(np.asfortranarray(whole, np.uint8))["counts"].decode()
+    part, (x, y) = from_run_lengths(code)
+    assert np.array_equal(part, whole[y : y + part.shape[0], x : x + part.shape[1]]) and part.sum() == whole.sum()
 
 
 def test_a_coarse_outline_stays_within_its_tolerance_and_keeps_a_thin_part():
     y, x = np.ogrid[:900, :1400]
     mask = ((x - 500) ** 2 + (y - 450) ** 2 < 300**2) | ((y == 451) & (x >= 500) & (x < 1300))
-    found = {"box": (201, 151, 1300, 750), "segmentation": pycocotools.mask.encode(np.asfortranarray(mask, np.uint8))}
+    found = {"segmentation": to_run_lengths(mask, (0, 0), mask.shape)}
     (ring,) = outlines(found, 8)
     radii = np.hypot(*(ring[ring[:, 0] < 780] - (500.5, 450.5)).T)
     assert np.abs(radii - 300).max() < 8 and abs(ring[:, 0].max() - 1300) < 8

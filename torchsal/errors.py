@@ -44,4 +44,6 @@ def reason(error: BaseException) -> str:
 
 def printable(text: object) -> str:
     """Escape control characters and undecodable bytes, so that a file name cannot drive a terminal."""
+    if str(text).isprintable():
+        return str(text)
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from torchsal.inference.models import cached_predictor
-from torchsal.inference.photos import finish, prepare
+from torchsal.inference.photos import finish_map, prepare
 from torchsal.io.images import ImageLike
 from torchsal.methods import Options
 from torchsal.methods.base import Stages
@@ -35,16 +35,19 @@ def explain(image: ImageLike, method: str | None = None, device: Device = None, 
     device = choose_device(device)
     predictor = cached_predictor(method, device, options)
     pending = prepare(predictor, image, keep_photo=True)
-    prepared, output = pending.prepared, predictor.forward_intermediates(pending.prepared.working.to(device))
-    result = finish(predictor, pending, output.scores[0], output.confidence[0])
-    assert result.photo is not None
+    prepared, output = pending.prepared, predictor.forward_intermediates(pending.prepared.working[:, :3].to(device))
+    guide = None if prepared.guide is None else prepared.guide[:, :3].to(device)
+    saliency = finish_map(predictor, pending, predictor.detail(output.scores, prepared.size, guide)[0])
+    assert pending.photo is not None
     height, width = prepared.size
 
     shown = min(height, _LONGEST_SIDE), min(width, _LONGEST_SIDE)
     panels = [
-        ("photo", resize(result.photo.pixels[None], shown)[0].cpu() / 255),
-        *_panels({name: stage.cpu() for name, stage in output.intermediates.items()}, prepared.working[0].cpu() / 255),
-        ("result", resize(result.saliency[None, None], shown)[0].cpu()),
+        ("photo", resize(pending.photo.pixels[None], shown)[0, :3].cpu() / 255),
+        *_panels(
+            {name: stage.cpu() for name, stage in output.intermediates.items()}, prepared.working[0, :3].cpu() / 255
+        ),
+        ("result", resize(saliency[None, None], shown)[0].cpu()),
     ]
     columns, shape = min(len(panels), _COLUMNS), min(max(height / width, 0.4), 2)
     rows = -(-len(panels) // columns)

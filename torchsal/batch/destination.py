@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from torchsal.batch.naming import SHARD_ENDING, Job
 from torchsal.batch.rendering import KINDS, Style
 from torchsal.errors import FileError
@@ -36,12 +38,19 @@ class Destination:
         self.folder, self.style, self.overwrite, self.file_name = folder, style, overwrite, file_name
         self.endings = {kind: KINDS[kind].ending.format(format=style.format) for kind in kinds}
         self.needs_photo = any(KINDS[kind].needs_photo for kind in self.endings)
-        self.inputs: set[tuple[int, int] | None] = set()
+        self.inputs = np.empty(0, np.int64)
+        self.place_of_input = functools.lru_cache(place_of)
         self.recipes: dict[str, str] = {}
 
     def protect(self, paths: Iterable[str]) -> None:
         """Never replace these files, under any name."""
-        self.inputs = {identity(path) for path in paths} - {None}
+        # As sorted hashes, which take a twentieth of a set's memory.
+        self.inputs = np.sort(np.fromiter(map(hash, filter(None, map(identity, paths))), np.int64))
+
+    def is_input(self, path: Path) -> bool:
+        """Say whether a file is protected."""
+        place = self.inputs.searchsorted(key := hash(identity(path)))
+        return key in self.inputs[place : place + 1]
 
     def follow(self, model_recipe: dict[str, Any]) -> None:
         """Name what makes each kind of output from now on."""
@@ -67,7 +76,7 @@ class Destination:
             content,
             place_of(job.source.path),
             state,
-            place_of(job.source.via),
+            self.place_of_input(job.source.via),
         )
 
     def stale(self, job: Job, hints: object) -> list[str]:
@@ -94,7 +103,7 @@ class Destination:
         """Allow replacing only what was made from this photo: from its content, or from the file at its path."""
 
         def guard(output: Path) -> None:
-            if identity(output) in self.inputs:
+            if self.is_input(output):
                 raise FileError(f"{output} is an input, so it stays: choose another output folder")
             only_over(kind, self.overwrite)(output)
             found = None if self.overwrite else read_stamp(output)
@@ -112,7 +121,7 @@ class Destination:
             for (kind, output), former in zip(self.outputs(job).items(), self.outputs(job, stem).values(), strict=True):
                 found = None if os.path.lexists(output) else read_stamp(former)
                 if found and found.kind == kind and _is_of(found, job):
-                    if is_moved := found.via == place_of(job.source.via):
+                    if is_moved := found.via == self.place_of_input(job.source.via):
                         output.parent.mkdir(parents=True, exist_ok=True)
                         former.rename(output)
                     on_found(former, output, is_moved)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args
 
 from torchsal.batch.inputs import Source
 from torchsal.batch.members import photos_in
@@ -15,10 +15,42 @@ from torchsal.io.decoding import File, displayed_size
 from torchsal.io.shards import is_shard, shard_stem
 from torchsal.io.text import find_listed, name_key, read_lines
 
-HintsByName = dict[str, Hints | None]
-"""None stands for a line with no hints, which takes a photo's away."""
+Status = Literal["accepted", "rejected"]
 
-_FIELDS = {"photo", "clicks", "box"}
+
+class Correction(NamedTuple):
+    """What one line says of a photo. With neither part, it takes the photo's correction away."""
+
+    hints: Hints | None = None
+    status: Status | None = None
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Correction:
+        """Check a line's fields."""
+        status = fields.get("status")
+        require(status in (None, *get_args(Status)), f"the status must be accepted or rejected, not {status!r}")
+        return cls(Hints.of(fields.get("clicks"), fields.get("box"), fields.get("objects")), status)
+
+    @property
+    def verdict(self) -> str | None:
+        """How a person left the photo: accepted, rejected or corrected. It is None if no one has seen it."""
+        return self.status or ("corrected" if self.hints else None)
+
+    def merged(self, later: Correction) -> Correction:
+        """Add a later line for the same photo."""
+        if not any(later):
+            return later
+        hints = self.hints.merged(later.hints) if self.hints and later.hints else self.hints or later.hints
+        return Correction(hints, later.status or self.status)
+
+    def as_json(self) -> dict[str, Any]:
+        """Give a line's fields, but for the photo's name."""
+        return (self.hints.as_json() if self.hints else {}) | ({"status": self.status} if self.status else {})
+
+
+HintsByName = dict[str, Correction]
+
+_FIELDS = {"photo", "clicks", "box", "objects", "status"}
 _EXAMPLE = '{"photo": "cat.jpg", "clicks": [[x, y]], "box": [left, top, right, bottom]}'
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 
@@ -42,19 +74,13 @@ def read_hints(path: Path, resolve: Callable[[str, int], str | None] = lambda ph
                 set(record) <= _FIELDS, f"unknown field {', '.join(sorted(set(record) - _FIELDS))}: expected {_EXAMPLE}"
             )
             require("\0" not in record["photo"], "the photo's name holds a null character")
-            hints = Hints.of(record.get("clicks"), record.get("box"))
+            line = Correction.of(record)
             if (name := resolve(record["photo"], number)) is not None:
                 name = spellings.setdefault(name_key(name), name)
-                earlier = found.get(name)
-                found[name] = earlier.merged(hints) if earlier and hints else hints
+                found[name] = found[name].merged(line) if name in found else line
         except UsageError as error:
             raise FileError(f"{path}, line {number}: {error}") from None
     return found
-
-
-def format_hints(hints: dict[str, Hints]) -> bytes:
-    """Give the content of a file of hints."""
-    return "".join(json.dumps({"photo": name} | hints[name].as_json()) + "\n" for name in sorted(hints)).encode()
 
 
 def hints_for(sources: Sequence[Source], path: Path, on_error: OnError) -> HintsByName:
@@ -80,14 +106,14 @@ def hints_for(sources: Sequence[Source], path: Path, on_error: OnError) -> Hints
 
     def check(name: str, place: str, image: File) -> None:
         try:
-            if (hints := given.pop(name)) is not None:
-                hints.within(*displayed_size(image))
+            if (line := given.pop(name)).hints is not None:
+                line.hints.within(*displayed_size(image))
         except UsageError as error:
             on_error(place, UsageError(f"{place}: {error}"))
             return
         except FileError:  # the run names the cause, and the photo may yet be mended
             pass
-        fitting[name] = hints
+        fitting[name] = line
 
     for name in [name for name in given if name_key(name) in photos]:
         check(name, photos[name_key(name)].path, photos[name_key(name)].path)

@@ -23,6 +23,7 @@ from torchsal.runtime.threads import Workers
 
 @dataclass
 class _Keyed(Task):
+    as_floats: bool = True
     index: int | None = None
 
 
@@ -68,7 +69,7 @@ def detect_all(
             if task.error is not None:
                 on_error(task.name if task.index is None else task.index, task.error)
             else:
-                yield Path(task.name) if task.index is None else task.index, task.outcome.saliency
+                yield Path(task.name) if task.index is None else task.index, task.outcome
     if stopped:
         raise stopped[0]
 

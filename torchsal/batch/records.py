@@ -9,12 +9,14 @@ from typing import Any
 
 from torchsal.batch.rendering import KINDS
 from torchsal.errors import FileError, OnError
+from torchsal.inference.hints import Hints
 from torchsal.io.decoding import reading
 from torchsal.io.finding import walk
 from torchsal.io.shards import is_shard, read_members, shard_stem
 from torchsal.io.stamps import KEY, Stamp, kind_of, parse_stamp
 
 ENDING = KINDS["objects"].ending
+LONE_CLASS = "object"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,18 @@ class Record:
         return self.mirrored if self.shard or self.mirrored.endswith(f"/{self.photo}") else self.photo
 
     @property
+    def class_name(self) -> str:
+        """The top-level folder's name. A shard is no class, but a folder of shards is."""
+        folders = self.name.split("/")[:-1]
+        if self.shard is not None:
+            folders = self.shard.split("/")[:-1] + posixpath.normpath(self.photo).split("/")[:-1]
+        return folders[0] if folders else LONE_CLASS
+
+    def is_behind(self, hints: Hints | None) -> bool:
+        """Say whether it was made with other hints than its photo's correction has."""
+        return self.hints != (hints and hints.as_json()) and not (self.one_off and hints is None)
+
+    @property
     def stem(self) -> str:
         """`name` without its suffix, unless another photo has that stem."""
         return posixpath.join(posixpath.dirname(self.name), posixpath.basename(self.output).removesuffix(ENDING))
@@ -73,14 +87,15 @@ def records_in(folder: Path, name: str) -> Iterator[Record]:
     path = folder / name
     if name.endswith(ENDING):
         with reading(path):
-            yield _parse(path.read_bytes(), name, name)
+            yield parse_record(path.read_bytes(), name, name)
     elif is_shard(name) and kind_of(path) == "shard":
         for member, content in read_members(str(path), lambda member: member.endswith(ENDING)):
             with reading(f"{member} in {path}"):
-                yield _parse(content, name, member)
+                yield parse_record(content, name, member)
 
 
-def _parse(content: Any, file: str, output: str) -> Record:
+def parse_record(content: Any, file: str, output: str) -> Record:
+    """Read a record's JSON. The other arguments are its fields of the same names."""
     try:
         fields = json.loads(content)
         stamp, photo = parse_stamp(fields[KEY].encode()), fields["photo"]

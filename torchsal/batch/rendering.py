@@ -5,18 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
-import numpy as np
 from PIL import Image
 
 from torchsal.inference.cutouts import RGB, cut_out
 from torchsal.inference.hints import Hints
 from torchsal.inference.objects import objects_in
-from torchsal.inference.photos import Result
+from torchsal.inference.results import Result, as_picture
 from torchsal.io.encoding import Format, encode
 from torchsal.io.stamps import KEY, Stamp
 
 _OVERLAY_COLOUR = 255, 32, 64
-_CACHED_PIXELS = 2**17
 _WHITE = 255, 255, 255
 
 
@@ -33,12 +31,7 @@ class Style:
 
 def draw_map(result: Result, style: Style) -> Image.Image:
     """Give the map in 8-bit grey."""
-    values = result.saliency.numpy()
-    levels, rows = np.empty(values.shape, np.uint8), max(_CACHED_PIXELS // values.shape[1], 1)
-    # In strips that stay in the cache, a large map takes a third of the time.
-    for top in range(0, len(values), rows):
-        np.rint(values[top : top + rows] * 255, out=levels[top : top + rows], casting="unsafe")
-    return Image.fromarray(levels)
+    return result.levels
 
 
 def draw_mask(result: Result, style: Style) -> Image.Image:
@@ -49,7 +42,7 @@ def draw_mask(result: Result, style: Style) -> Image.Image:
 def draw_overlay(result: Result, style: Style) -> Image.Image:
     """Tint the photo's salient parts red."""
     assert result.photo is not None
-    picture = Image.fromarray(result.photo.pixels.permute(1, 2, 0).numpy())
+    picture = as_picture(result.photo.pixels)
     picture.paste(_OVERLAY_COLOUR, mask=draw_map(result, style).point(lambda level: level // 2))
     picture.info["dpi"] = result.photo.dpi
     return picture
@@ -64,7 +57,7 @@ def draw_cutout(result: Result, style: Style) -> Image.Image:
 
 def list_objects(result: Result, style: Style) -> dict[str, Any]:
     """Give the photo's size, its confidence and its objects."""
-    (height, width), (confidence, objects) = result.saliency.shape, objects_in(result, style.threshold)
+    (width, height), (confidence, objects) = result.levels.size, objects_in(result, style.threshold)
     records = [
         {"box": o.box, "area": o.area, "score": round(o.score, 4), "segmentation": o.segmentation} for o in objects
     ]

@@ -3,21 +3,25 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 
 from torchsal.batch import upkeep
+from torchsal.batch.acceptance import Acceptance
 from torchsal.batch.corrections import FILE_NAME, Corrections
 from torchsal.batch.destination import Destination
 from torchsal.batch.hint_files import HintsByName, hints_for
 from torchsal.batch.inputs import Finder
 from torchsal.batch.naming import Job, name_outputs
+from torchsal.batch.notes import remember_making, remember_roots
 from torchsal.batch.own_masks import pair_masks
-from torchsal.batch.roots import remember_roots
+from torchsal.batch.packed import Packed
+from torchsal.batch.records import ENDING, records_in
 from torchsal.batch.shard_outputs import write_shard
 from torchsal.batch.summary import Report, Summary
 from torchsal.batch.tasks import Saving, SavingFile
@@ -25,7 +29,10 @@ from torchsal.errors import FileError, TorchsalError, require
 from torchsal.inference.hints import Hints
 from torchsal.inference.predictor import Predictor
 from torchsal.inference.stream import Task, stream
+from torchsal.io.decoding import reading
 from torchsal.io.shards import is_shard, shard_stem
+from torchsal.io.stamps import was_made_from
+from torchsal.io.text import name_key
 from torchsal.io.truth import MaskKind
 from torchsal.io.writing import (
     NOTES,
@@ -36,6 +43,9 @@ from torchsal.io.writing import (
 from torchsal.runtime.progress import Reporter
 from torchsal.runtime.threads import Workers
 from torchsal.runtime.torchrun import own_share
+
+Through = Callable[..., Iterator[Any]]
+"""Takes tasks, and their total if it is known, through the model."""
 
 
 class Run:
@@ -62,6 +72,7 @@ class Run:
         self.destination, self.reporter, self.summary = destination, reporter, Summary()
         kept = [*inputs, destination.folder / FILE_NAME, *([hints] if isinstance(hints, Path) else [])]
         self.report = None if report is None else Report(report, destination.overwrite, kept)
+        self.corrections: Corrections | None = None
         self.unplanned: list[tuple[str, TorchsalError]] = []
 
         def defer(path: str, error: TorchsalError) -> None:
@@ -75,25 +86,25 @@ class Run:
         self.new_hints: HintsByName = hints_for(sources, hints, defer) if isinstance(hints, Path) else {}
         if destination.file_name and self.new_hints:
             # A single file has no folder of its own to keep corrections in.
-            self.one_off, self.new_hints = self.new_hints[sources[0].name], {}
+            self.one_off, self.new_hints = self.new_hints[sources[0].name].hints, {}
         self.masks = {} if masks is None else pair_masks(sources, *masks, defer)
         destination.protect([*(source.path for source in sources), *(mask.path for mask in self.masks.values())])
         sources = list(self.masks) or sources
         failed = {path for path, _ in self.unplanned}
         named = name_outputs(sources, list(destination.endings.values()), defer)
-        self.all_jobs = [job for job in named if job.source.path not in failed]
-        self.jobs, self.notices = own_share(self.all_jobs), list(self._notices(finder, named))
+        self.all_jobs = Packed(job for job in named if job.source.path not in failed)
+        self.jobs, self.notices = Packed(own_share(self.all_jobs)), list(self._notices(finder, named))
         check_writable(destination.folder)
 
     def finish(
         self, predictor: Predictor, device: torch.device, batch_size: int | None = None, workers: int | None = None
     ) -> Summary | None:
         """Do all that is not done yet. Under torchrun, only the first process gets a summary: that of all."""
-        if self.one_off or any(self.new_hints.values()):
+        if self.one_off or any(line.hints for line in self.new_hints.values()):
             predictor.require_hints()
         self.reporter.say(f"{predictor.name} on {device} in {predictor.precision}, files: {len(self.jobs)}")
         self.destination.follow(predictor.recipe())
-        self.tidy()
+        self.tidy(predictor)
         is_corrected = any(map(self.hints_of, self.all_jobs))
         require(
             "hints" in predictor.takes or not is_corrected,
@@ -108,18 +119,40 @@ class Run:
             def through(tasks: Iterable[Task], total: int | None) -> Iterator[Any]:
                 return self.reporter.track(stream(predictor, device, tasks, pool, batch_size), "detecting", total)
 
-            work = self.outstanding(pool)
-            files = [(job, kinds) for job, kinds in work if kinds != ["shard"]]
-            for task in through((self.file_task(job, kinds) for job, kinds in files), len(files)):
-                self.count(task)
-            for job in (job for job, kinds in work if kinds == ["shard"]):
-                self.write_shard(job, functools.partial(through, total=None))
+            self.do(self.outstanding(self.jobs, pool), through)
+            self.catch_up(through, pool)
 
         if (summary := self.summary.of_all_processes()) and self.report:
             self.report.write(summary)
         return summary
 
-    def tidy(self) -> None:
+    def do(self, work: Packed[tuple[Job, list[str]]], through: Through) -> None:
+        """Make some outputs."""
+        shards = [job for job, kinds in work if kinds == ["shard"]]
+        tasks = (self.file_task(job, kinds) for job, kinds in work if kinds != ["shard"])
+        for task in through(tasks, len(work) - len(shards)):
+            self.count(task)
+        for job in shards:
+            self.write_shard(job, functools.partial(through, total=None))
+
+    def catch_up(self, through: Through, pool: Workers) -> None:
+        """Apply the corrections that a review made meanwhile, since this run may have written over their outputs."""
+        while self.corrections is not None:
+            before = self.corrections.by_name
+            self.corrections.reload()
+            names = {name for name, _ in set(before.items()) ^ set(self.corrections.by_name.items())}
+            if not (names := {part for name in names for part in (name, *map(str, PurePosixPath(name).parents))}):
+                return
+            jobs = Packed(
+                job
+                for job in self.jobs
+                if name_key(job.stem if is_shard(job.source.name) else job.source.name) in names
+            )
+            counted = dataclasses.replace(self.summary)
+            self.do(self.outstanding(jobs, pool), through)
+            self.summary = counted
+
+    def tidy(self, predictor: Predictor) -> None:
         """Store new corrections, let those and the outputs follow renamed photos, and clear what is left over."""
         folder, subfolders = self.destination.folder, {os.path.dirname(job.stem) for job in self.all_jobs}
         for subfolder in subfolders:
@@ -127,6 +160,7 @@ class Run:
         if self.destination.file_name:
             return
         self.corrections = Corrections(folder, subfolders)
+        self.acceptance = Acceptance(self.corrections)
         saves_objects = "objects" in self.destination.endings
         has_objects = saves_objects or os.path.isdir(folder / NOTES)
         if has_objects:
@@ -139,6 +173,8 @@ class Run:
         upkeep.forget_former_names(self.corrections, former_names)
         if saves_objects:
             remember_roots(folder, (job.source for job in self.jobs))
+        if has_objects and not self.one_off:
+            remember_making(folder, self.destination.endings, predictor, self.destination.style)
 
     def move_outputs(self) -> None:
         """Look for outputs under the names that they had before."""
@@ -149,32 +185,43 @@ class Run:
             for former, output in found[is_moved][:1]:
                 self.reporter.say(f"{len(found[is_moved])} earlier outputs {words}: {former} is now {output}")
 
-    def outstanding(self, pool: Workers) -> list[tuple[Job, list[str]]]:
+    def outstanding(self, jobs: Packed[Job], pool: Workers) -> Packed[tuple[Job, list[str]]]:
         """List the jobs with outputs that are missing or stale, and which those are."""
 
-        def stale(job: Job) -> list[str]:
-            return self.destination.stale(job, self.masks[job.source].digest() if self.masks else self.hints_of(job))
+        def check(some: Sequence[Job]) -> list[tuple[Job, list[str] | FileError]]:
+            return [(job, _caught(self.stale, job)) for job in some]
 
-        def check(jobs: list[Job]) -> list[list[str] | FileError]:
-            return [_caught(stale, job) for job in jobs]
+        def work() -> Iterator[tuple[Job, list[str]]]:
+            # Most checks are quicker than handing them to a thread one by one.
+            chunks = pool.map(check, itertools.batched(jobs, max(min(len(jobs) // (4 * pool.count), 64), 1)))  # noqa: B911
+            for job, kinds in self.reporter.track(itertools.chain.from_iterable(chunks), "checking", len(jobs)):
+                if isinstance(kinds, FileError):
+                    self.fail(job.source.path, kinds)
+                elif kinds:
+                    yield job, kinds
+                else:
+                    self.summary.skipped += 1
 
-        # Most checks are quicker than handing them to a thread one by one.
-        step = max(min(len(self.jobs) // (4 * pool.count), 64), 1)
-        chunks = pool.map(check, (self.jobs[start : start + step] for start in range(0, len(self.jobs), step)))
-        checked = self.reporter.track((kinds for chunk in chunks for kinds in chunk), "checking", len(self.jobs))
-        work = []
-        for kinds, job in zip(checked, self.jobs, strict=True):
-            if isinstance(kinds, FileError):
-                self.fail(job.source.path, kinds)
-            elif kinds:
-                work.append((job, kinds))
-            else:
-                self.summary.skipped += 1
-        return work
+        packed = Packed(work())
+        if self.corrections is not None:
+            self.acceptance.withdraw_lapsed()
+        return packed
+
+    def stale(self, job: Job) -> list[str]:
+        """List a job's outputs that are to be made."""
+        kinds = self.destination.stale(job, self.masks[job.source].digest() if self.masks else self.hints_of(job))
+        if "objects" in kinds and not self.one_off and self.acceptance.applies_to(job.source.name):
+            with contextlib.suppress(FileError):
+                (record,) = records_in(self.destination.folder, job.stem + ENDING)
+                with reading(job.source.path):
+                    is_same_photo = was_made_from(record.stamp, job.source.path)
+                if self.acceptance.keeps(job.source.name, record, is_same_photo):
+                    kinds.remove("objects")
+        return kinds
 
     def hints_of(self, job: Job) -> Any:
         """Give a photo's hints, or those of a shard's members by name."""
-        if self.one_off or self.destination.file_name:
+        if self.one_off or self.corrections is None:
             return self.one_off
         name = job.source.name
         return self.corrections.below(shard_stem(name)) if is_shard(name) else self.corrections.of(name)
@@ -195,7 +242,7 @@ class Run:
         """Write one shard's outputs. Its photos count only once it is whole."""
         before = dataclasses.replace(self.summary)
         try:
-            with contextlib.closing(write_shard(job, self.destination, self.corrections, detect)) as tasks:
+            with contextlib.closing(write_shard(job, self.destination, self.acceptance, detect)) as tasks:
                 for task in tasks:
                     self.count(task)
         except FileError as error:

@@ -11,7 +11,7 @@ from torchsal.batch.destination import Destination
 from torchsal.batch.naming import Job
 from torchsal.batch.own_masks import OwnMask
 from torchsal.batch.rendering import render
-from torchsal.inference.photos import Result
+from torchsal.inference.results import Result
 from torchsal.inference.stream import Task
 from torchsal.io.decoding import Encoded, reading
 from torchsal.io.masks import read_mask

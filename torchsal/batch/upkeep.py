@@ -2,18 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from torchsal.batch.corrections import Corrections
+from torchsal.batch.hint_files import Correction
 from torchsal.batch.naming import Job
+from torchsal.batch.notes import root_of
 from torchsal.batch.records import ENDING, read_records, records_in
 from torchsal.batch.rendering import ENDINGS
-from torchsal.batch.roots import root_of
 from torchsal.errors import FileError, OnError, UsageError
-from torchsal.inference.hints import Hints
 from torchsal.io.finding import exists, walk
-from torchsal.io.shards import is_shard
+from torchsal.io.shards import is_shard, shard_stem
 from torchsal.io.stamps import content_of, place_of, read_stamp
 from torchsal.io.text import name_key
 from torchsal.io.writing import NOTES, write_file
@@ -25,36 +25,40 @@ def adopt_recorded_hints(corrections: Corrections, on_error: OnError) -> None:
         return
     adopted = {}
     for record in read_records(corrections.folder, lambda *_: None):
-        if record.hints and not record.one_off and corrections.of(record.mirrored) is None:
+        if record.hints and not record.one_off and not any(corrections.get(record.mirrored)):
             try:
-                adopted[record.mirrored] = Hints.of(record.hints.get("clicks"), record.hints.get("box"))
+                adopted[record.mirrored] = Correction.of(record.hints)
             except UsageError as error:
                 on_error(record.file, FileError(f"the hints in {record.file} are not kept: {error}"))
     corrections.update(adopted)
     write_file(done, b"", lambda _: None)
 
 
-def follow_renamed_photos(corrections: Corrections, jobs: Sequence[Job]) -> list[str]:
+def follow_renamed_photos(corrections: Corrections, jobs: Iterable[Job]) -> list[str]:
     """Give a corrected photo its hints under a new name too. Its outputs tell its content. List the former names."""
-    jobs = [job for job in jobs if not is_shard(job.source.name)]
-    names = {name_key(job.source.name) for job in jobs} if corrections.hints else set()
-    elsewhere = {_content_behind(corrections.folder, name): name for name in corrections.hints if name not in names}
+    unmet = set(corrections.by_name)
+    unmet.difference_update(name_key(job.source.name) for job in (jobs if unmet else ()))
+    shards = tuple(
+        f"{name_key(shard_stem(job.source.name))}/" for job in (jobs if unmet else ()) if is_shard(job.source.name)
+    )
+    elsewhere = {_content_behind(corrections.folder, name): name for name in unmet if not name.startswith(shards)}
     elsewhere.pop(None, None)
     renamed = {}
     for job in jobs if elsewhere else ():
-        if corrections.of(job.source.name) is None and _content_behind(corrections.folder, job.source.name) is None:
+        name = job.source.name
+        if not (is_shard(name) or any(corrections.get(name)) or _content_behind(corrections.folder, name)):
             with contextlib.suppress(OSError, KeyError):
-                renamed[job.source.name] = elsewhere[content_of(job.source.path)]
-    corrections.update({name: corrections.of(former) for name, former in renamed.items()})
+                renamed[name] = elsewhere[content_of(job.source.path)]
+    corrections.update({name: corrections.get(former) for name, former in renamed.items()})
     return list(renamed.values())
 
 
 def forget_former_names(corrections: Corrections, names: Sequence[str]) -> None:
     """Take the hints from those names that no output has any more, so that another photo does not inherit them."""
-    corrections.update({name: None for name in names if _content_behind(corrections.folder, name) is None})
+    corrections.update({name: Correction() for name in names if _content_behind(corrections.folder, name) is None})
 
 
-def clear_orphans(folder: Path, jobs: Sequence[Job]) -> int:
+def clear_orphans(folder: Path, jobs: Iterable[Job]) -> int:
     """Remove the objects of photos that have left this run's input folders, and count them. Pictures stay."""
     own, roots, count = {job.stem + ENDING for job in jobs}, {root_of(job.source) for job in jobs}, 0
     for name in walk(folder, on_error=lambda *_: None):

@@ -11,7 +11,7 @@ from torchsal.errors import check_choice, printable
 
 
 def fit(
-    images: Annotated[list[str], Argument(help="Image files, folders, and .txt files that list paths.")],
+    images: Annotated[list[str], Argument(help="Image files, folders and .txt lists; or a reviewed labels folder.")],
     output: Annotated[Path, Option("--output", "-o", help="The .safetensors file to write.")],
     masks: Annotated[Path | None, Option(help="A folder with masks for some or all of the photos.")] = None,
     method: Annotated[str | None, Option(help="The family to fit for: dinov2 (the default) or dino.")] = None,

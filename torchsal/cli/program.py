@@ -1,5 +1,6 @@
 """The program: its commands, and how each kind of failure ends it."""
 
+import gc
 import sys
 import warnings
 from typing import Annotated, Any, cast
@@ -14,6 +15,8 @@ from torchsal.cli.fit import fit
 from torchsal.cli.labelling import export, review
 from torchsal.errors import TorchsalError, UsageError, reason
 from torchsal.runtime.progress import Reporter
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in detect, review, export, evaluate, explain, fit, onnx:
@@ -37,7 +40,7 @@ def overview(
     \b
     Examples:
       torchsal detect photos -o maps
-      torchsal review labels -o page.html
+      torchsal review labels
       torchsal export labels --coco instances.json
       torchsal evaluate masks maps
       torchsal explain cat.jpg -o steps.png
@@ -50,6 +53,8 @@ def main() -> None:
     """Run the command. The exit status is 0 if all was done, 1 if some or all work failed, and 2 for wrong usage."""
     # Pillow warns of odd metadata in files that it reads well.
     warnings.filterwarnings("ignore", module=r"PIL\.")
+    # torch's import makes a great many objects and no garbage. Searching those often only costs time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     status: Any
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="torchsal", standalone_mode=False)

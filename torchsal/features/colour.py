@@ -1,7 +1,6 @@
 """CIELab, and its histograms."""
 
 import torch
-from kornia.color import rgb_to_linear_rgb
 from torch import Tensor
 
 from torchsal.ops.constants import numbers
@@ -33,6 +32,8 @@ def to_lab(images: Tensor) -> Tensor:
         >>> to_lab(torch.ones(1, 3, 1, 1))[0, 0].round()
         tensor([[100.]])
     """
+    from kornia.color import rgb_to_linear_rgb  # slow to import, and the default does not need it
+
     red, green, blue = rgb_to_linear_rgb(images).split(1, dim=1)
     from_red, from_green, from_blue = numbers(red, _TO_XYZ, 2).unbind(1)
     xyz = (red * from_red).addcmul_(green, from_green).addcmul_(blue, from_blue)

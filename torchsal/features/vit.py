@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchsal.features.network import Network
 from torchsal.io.weights import HubModel, fetch, read_weights
+from torchsal.runtime.devices import without_weights
 from torchsal.runtime.private import PackedLinear
 
 _NORM_EPSILON = 1e-6
@@ -109,7 +110,7 @@ class ViT(Network):
         super().__init__()
         path = fetch(architecture.hub) if weights is None else weights
         self.architecture, width, patch = architecture, architecture.width, architecture.patch
-        with torch.device("meta"):
+        with without_weights():
             self.embed = nn.Conv2d(3, width, patch, patch)
             self.blocks = nn.Sequential(*(Block(width, architecture.heads) for _ in range(architecture.depth)))
             self.norm = nn.LayerNorm(width, _NORM_EPSILON) if architecture.final_norm else nn.Identity()

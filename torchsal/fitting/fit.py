@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 
 import torch
 
@@ -10,6 +11,7 @@ from torchsal.errors import OnError, raise_error, require
 from torchsal.features.vit import DINOV2_BACKBONES
 from torchsal.fitting.cache import open_cache
 from torchsal.fitting.photos import choose_photos
+from torchsal.fitting.reviewed import labels_folder, reviewed_photos, scratch_of
 from torchsal.fitting.rounds import Fit
 from torchsal.fitting.views import Store, cache_key, load_for_views
 from torchsal.io.truth import MaskKind
@@ -51,7 +53,8 @@ def fit(
     """Fit a prior to your own photos. After an interruption, the same call goes on where it stopped.
 
     Args:
-        images: Image files, folders, and text files with one path to a line.
+        images: Image files, folders, and text files with one path to a line. Or one folder that `review` has
+            worked on, whose accepted and corrected photos come with their masks.
         masks: A folder with masks for some or all of the photos, paired by relative path and stem.
         method: The prior serves this method's family. That of `dino` always starts from nothing.
         prior: Where to start. By default "supervised".
@@ -83,7 +86,11 @@ def fit(
     require(backbone in (None, *DINOV2_BACKBONES), f"the backbone must be one of {', '.join(DINOV2_BACKBONES)}")
     device, reporter = choose_device(device), Reporter(quiet=not progress)
     most = _MOST_PHOTOS_FOR_DINO if family == "dino" and max_images is None else max_images
-    photos = choose_photos(images, masks, mask_kind, most, on_error)
+    require(most is None or most > 0, f"max_images must be positive, not {most}")
+    if labels := labels_folder(images) if masks is None else None:
+        photos = reviewed_photos(labels, most, on_error)
+    else:
+        photos = choose_photos(images, masks, mask_kind, most, on_error)
     if masks is not None and len(photos.masks) < len(photos.paths):
         reporter.say(f"{len(photos.masks)} of {len(photos.paths)} photos have masks")
 
@@ -95,13 +102,16 @@ def fit(
         Workers(workers) as pool,
     ):
         # From scratch, this gives only the layout and the refiner, which without masks has seen none.
-        start = find_prior("label-free" if from_scratch and not masks else prior, family)
+        start = find_prior("label-free" if from_scratch and not photos.masks else prior, family)
         start = _untrained(start, backbone) if from_scratch else start
         # Adapters that are to be trained must not be merged.
         network = load_for_views(dataclasses.replace(start, adapters={}) if adapters else start, weights, device)
         with open_cache(cache, cache_key(photos.paths, network, start), reporter) as files:
             store = Store(files, photos.paths, network, pool, reporter, as_pixels=adapters)
-            return Fit(photos, store, start, weights).run(on_error)
+            fitted = Fit(photos, store, start, weights).run(on_error)
+    if labels is not None:
+        shutil.rmtree(scratch_of(labels), ignore_errors=True)
+    return fitted
 
 
 def _untrained(like: Prior, backbone: str | None) -> Prior:

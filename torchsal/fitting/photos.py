@@ -35,7 +35,6 @@ def choose_photos(
     images: Inputs, masks: str | os.PathLike[str] | None, mask_kind: MaskKind, most: int | None, on_error: OnError
 ) -> Photos:
     """List the photos. Past `most` they are sampled evenly, those with masks first."""
-    require(most is None or most > 0, f"max_images must be positive, not {most}")
     sources = Finder(on_error=on_error).find(images)
     require(not any(is_shard(source.name) for source in sources), "fit takes photos, not shards: unpack them")
     # A file that shares its stem with a JPEG is that photo's mask.
@@ -52,8 +51,8 @@ def choose_photos(
         found = {path: mask for path, mask in pairs if not os.path.samefile(path, mask)}
         if not found:
             raise FileError(f"{masks} has no mask for {len(photos)} of {len(photos)} photos, such as {photos[0].path}")
-    paths = _sample(list(found), most)
-    paths = sorted(paths + _sample([p.path for p in photos if p.path not in found], most and most - len(paths)))
+    paths = sample_evenly(list(found), most)
+    paths = sorted(paths + sample_evenly([p.path for p in photos if p.path not in found], most and most - len(paths)))
     found = {path: found[path] for path in paths if path in found}
     _check_masks(found, mask_kind)
     return Photos(paths, {index: found[path] for index, path in enumerate(paths) if path in found}, mask_kind)
@@ -72,5 +71,6 @@ def _check_masks(masks: dict[str, str], mask_kind: MaskKind) -> None:
         raise FileError(f"none of the {len(masks)} masks parts an object from its background: each is empty or full")
 
 
-def _sample(paths: list[str], most: int | None) -> list[str]:
+def sample_evenly[T](paths: list[T], most: int | None) -> list[T]:
+    """Keep at most so many."""
     return paths if most is None or len(paths) <= most else [paths[index * len(paths) // most] for index in range(most)]

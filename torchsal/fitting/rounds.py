@@ -176,9 +176,9 @@ class Fit:
 
     def maps(self, predictor: Predictor, photos: Sequence[int]) -> Generator[Tensor]:
         """Yield each photo's (1, 1, SIDE, SIDE) map, which is empty if it cannot be read."""
-        tasks = (Task(self.photos.paths[index], self.photos.paths[index]) for index in photos)
+        tasks = (Task(self.photos.paths[index], self.photos.paths[index], as_floats=True) for index in photos)
         for task in stream(predictor, self.store.device, tasks, self.store.workers):
-            yield resize(torch.zeros(1, 1, 1, 1) if task.error else task.outcome.saliency[None, None], (SIDE, SIDE))
+            yield resize(torch.zeros(1, 1, 1, 1) if task.error else task.outcome[None, None], (SIDE, SIDE))
 
     def trained(self, initial: Prior, samples: Sequence[Sample], labels: Table, schedule: Schedule) -> Prior:
         """Train the network from some weights."""
@@ -235,12 +235,9 @@ class Fit:
         """Give the (N, 4) decidedness of a prior's maps, and their (N,) IoUs."""
         predictor, measures, ious = self.predictor(prior, method), [], []
         for index in self.store.reporter.track(photos, "validating"):
-            working = predictor.shrink(read_image(self.photos.paths[index])[None])
-            output = predictor.forward_intermediates(working.to(self.store.device))
-            found, truth = (
-                predictor.enlarge(output.scores, (SIDE, SIDE), None).cpu() > 0.5,
-                labels.read([index])["label"] > 127,
-            )
+            prepared = predictor.prepare(read_image(self.photos.paths[index])[None], size=(SIDE, SIDE))
+            output = predictor.forward_intermediates(prepared.working.to(self.store.device))
+            found, truth = predictor.finish(prepared, output.scores).cpu() > 0.5, labels.read([index])["label"] > 127
             measures.append(decidedness(output.probs).cpu())
             ious.append(((found & truth).sum() + 1) / ((found | truth).sum() + 1))
         return torch.cat(measures), torch.stack(ious)

@@ -21,6 +21,7 @@ def run_compiled(function: Any, model: nn.Module, batches: Sequence[Tensor | Non
     first: Any = batches[0]
     count, size = len(first), 1 << (len(first) - 1).bit_length()
     padded = [None if b is None else torch.cat([b, b[-1:].expand(size - count, *b.shape[1:])]) for b in batches]
+    padded = [None if batch is None else batch.contiguous() for batch in padded]
     with _ONE_AT_A_TIME, torch.no_grad(), working_on(first.device):
         variants, variant = _COMPILED.setdefault(model, {}), (size, flag, first.device, *(b is None for b in batches))
         if variant not in variants:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchsal.methods.base import Output
-from torchsal.methods.dinov2.network import SaliencyNetwork
+from torchsal.methods.dinov2.network import Features, SaliencyNetwork
 from torchsal.ops.confidence import estimate_iou
 from torchsal.ops.hints import Prompts, keep_clicked
 from torchsal.ops.resample import crop, enclose, feathered, inside, pool_to, resize, uncrop, widen, window_around
@@ -25,9 +25,8 @@ FEATHER = 0.05
 """Over this share of the window, its result fades into the global one, so that its edge cuts nothing."""
 
 
-def with_crop_pass(network: SaliencyNetwork, images: Tensor, hints: Tensor | None) -> Output:
+def with_crop_pass(network: SaliencyNetwork, features: Features, images: Tensor, hints: Tensor | None) -> Output:
     """Do as the network does, and lay a second pass on the object's window over the result."""
-    features = network.encode(images)
     logits = network.decode(features, hints).logits
     frame, cells = (images.shape[2], images.shape[3]), (logits.shape[2], logits.shape[3])
     probs, scores = logits.sigmoid(), network.refine(features, logits)

@@ -13,7 +13,7 @@ from torchsal.inference.hints import with_margin
 from torchsal.inference.masks import mask_predictor, refine_mask
 from torchsal.inference.matting import matte
 from torchsal.inference.objects import box_of
-from torchsal.inference.photos import Result
+from torchsal.inference.results import Result
 from torchsal.ops.precision import full_precision
 
 Colour = str | Sequence[int]
@@ -56,12 +56,11 @@ def cut_out(result: Result, threshold: float, background: RGB | None, margin: fl
     pixels = photo.own if as_stored and photo.own is not None else photo.pixels
     if result.refiner is None:
         # This method has no refiner, so its map is refined as a user's mask would be.
-        result = refine_mask(
-            mask_predictor("label-free", torch.device("cpu")), photo, (result.saliency > threshold).cpu(), result.clicks
-        )
+        mask = torch.from_numpy(np.asarray(result.levels) > int(threshold * 255))
+        result = refine_mask(mask_predictor("label-free", torch.device("cpu")), photo, mask, result.clicks)
         threshold = 0.5
     assert result.refiner is not None
-    logits = alpha_logits(result.refiner, photo.pixels.cpu(), result.saliency.cpu(), threshold, result.clicks)
+    logits = alpha_logits(result.refiner, photo.pixels, result.levels, threshold, result.clicks)
     rgba = matte(pixels.cpu(), logits, photo.alpha, result.clicks)
     if margin is not None and (box := box_of(rgba[..., 3] > _FAINTEST)):
         left, top, right, bottom = with_margin(box, margin, *rgba.shape[:2])

@@ -13,6 +13,8 @@ Box = tuple[int, int, int, int]
 """Left, top, right and bottom. As in a slice, the last two are not included."""
 Points = tuple[tuple[float, float], ...]
 
+MOST_OBJECTS = 500
+
 
 @dataclass(frozen=True)
 class Hints:
@@ -21,14 +23,19 @@ class Hints:
     clicks: tuple[tuple[float, float, bool], ...] = ()
     """Each is x, y and whether it is on the object."""
     box: Box | None = None
+    objects: tuple[Hints, ...] | None = None
+    """In place of those two: separate objects, each with its own. With none, the photo holds no object."""
 
     @classmethod
-    def of(cls, clicks: Any = None, box: Any = None) -> Hints | None:
-        """Check clicks of (x, y), or of (x, y, 0) off the object, and a box. Give None for neither."""
+    def of(cls, clicks: Any = None, box: Any = None, objects: Any = None) -> Hints | None:
+        """Check clicks of (x, y), or of (x, y, 0) off the object, and a box; or objects. Give None for no hint."""
+        if objects is not None:
+            require(cls.of(clicks, box) is None, "give objects, or else clicks and a box: each object has its own")
+            return cls(objects=_objects(objects))
         try:
             points = [_numbers(click) for click in (() if clicks is None else clicks)]
             sides = None if box is None else _numbers(box)
-        except TypeError, ValueError:
+        except TypeError, ValueError, OverflowError:
             raise UsageError("expected clicks as [(x, y), ...], and a box as (left, top, right, bottom)") from None
         for point in points:
             require(len(point) == 2 or point[2:] in ([0], [1]), "a click is x, y, and then 0 if it is off the object")
@@ -47,6 +54,9 @@ class Hints:
 
     def merged(self, other: Hints) -> Hints | None:
         """Add more hints for the same photo."""
+        if self.objects is not None and other.objects is not None:
+            return Hints(objects=tuple(dict.fromkeys(self.objects + other.objects)))
+        require(self.objects is other.objects, "this photo has objects on one line, and clicks or a box on another")
         require(not self.box or not other.box or self.box == other.box, "this photo has another box on an earlier line")
         return Hints.of(dict.fromkeys(self.clicks + other.clicks), self.box or other.box)
 
@@ -57,6 +67,8 @@ class Hints:
 
     def within(self, height: int, width: int) -> Box:
         """Give the part of a photo that the object may lie in, and refuse hints that miss the photo."""
+        for own in self.objects or ():
+            own.within(height, width)
         outside = f"is outside the {width} x {height} image"
         for x, y, _ in self.clicks:
             require(0 <= x < width and 0 <= y < height, f"the click ({x:g}, {y:g}) {outside}")
@@ -82,6 +94,8 @@ class Hints:
 
     def as_json(self) -> dict[str, Any]:
         """Give the fields of a line in a hints file."""
+        if self.objects is not None:
+            return {"objects": [own.as_json() for own in self.objects]}
         return {"clicks": [[x, y] if on else [x, y, 0] for x, y, on in self.clicks], "box": self.box and list(self.box)}
 
 
@@ -90,6 +104,19 @@ def with_margin(box: Box, share: float, height: int, width: int) -> Box:
     left, top, right, bottom = box
     x, y = math.ceil((right - left) * share), math.ceil((bottom - top) * share)
     return _clipped((left - x, top - y, right + x, bottom + y), height, width)
+
+
+def _objects(objects: Any) -> tuple[Hints, ...]:
+    form = 'expected objects as [{"clicks": [(x, y)]}, {"box": (left, top, right, bottom)}, ...]'
+    require(isinstance(objects, list | tuple), form)
+    require(len(objects) <= MOST_OBJECTS, f"a photo takes at most {MOST_OBJECTS} objects, not {len(objects)}")
+    checked = []
+    for fields in objects:
+        require(isinstance(fields, dict) and set(fields) <= {"clicks", "box"}, form)
+        if (own := Hints.of(**fields)) is None or not (own.box or own.positive_clicks):
+            raise UsageError("each object needs a click on it, or a box")
+        checked.append(own)
+    return tuple(checked)
 
 
 def _numbers(values: Any) -> list[float]:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from torchsal.errors import UsageError, require
 from torchsal.inference.hints import Points
-from torchsal.inference.photos import Pending, Result, finish
-from torchsal.inference.predictor import Predictor
+from torchsal.inference.photos import Pending, bring_back, finish
+from torchsal.inference.predictor import Prediction, Predictor
+from torchsal.inference.results import Result
 from torchsal.io.decoding import Encoded
 from torchsal.io.images import Photo, as_file
 from torchsal.io.masks import mask_in, read_mask
@@ -61,8 +62,11 @@ def refine_mask(predictor: Predictor, photo: Photo, mask: Tensor, clicks: Points
     )
     network, prepared = cast(MaskRefiner, predictor.network), predictor.prepare(photo.pixels[None])
     device = network.refiner.out.weight.device
-    scores = network.refine_mask(prepared.working.to(device) / 255, mask[None, None].to(device).float()).cpu()
-    return finish(predictor, Pending(prepared, photo.alpha, photo, clicks), scores[0], scores.max() > 0.5)
+    scores = network.refine_mask(
+        prepared.working.to(device)[:, :3].contiguous() / 255, mask[None, None].to(device).float()
+    )
+    pending, confidence = Pending(prepared, photo.alpha, photo, clicks), (scores.amax((1, 2, 3)) > 0.5).float()
+    return finish(predictor, pending, *bring_back(predictor, [pending], Prediction(scores, confidence))())
 
 
 def _load(prior: PriorLike | None, device: torch.device) -> Predictor:

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from torchsal.inference.hints import Points
+from torchsal.inference.hints import Box, Points
 from torchsal.inference.objects import box_of
 from torchsal.io.depth import Pixels
-from torchsal.ops.refine import box_blur, dilate
+from torchsal.ops.refine import box_blur, dilate, solve_3x3
 from torchsal.ops.resample import resize, to_bytes
 
 # These were tuned on the composites of `benchmarks.cutouts`.
@@ -37,103 +37,140 @@ SMALLEST_ISLAND = 0.0005
 """As a share of all the alpha."""
 _NEARLY_OPAQUE = 192
 _FLAT = 1e-5
-_PIXELS_AT_ONCE = 2**20
+_PIXELS_AT_ONCE = {"cpu": 2**18}
+"""These stay in a CPU's cache. Any other device takes 16 times as many."""
+_LABELLED_PIXELS = 2**21
 
 
 def matte(pixels: Tensor, logits: Tensor, limit: Tensor | None = None, clicks: Points = ()) -> Pixels:
     """Cut an object out. Away from its edge, each pixel is either the photo's own and opaque, or all zeros.
 
     Args:
-        pixels: (3, H, W) uint8, on the CPU.
-        logits: (1, 1, h, w) of alpha, over the same frame.
+        pixels: A photo's, on the CPU.
+        logits: (1, 1, h, w) of alpha, over the same frame. The arithmetic runs on their device.
         limit: (H, W) uint8, the photo's own alpha.
         clicks: What they are on is kept, however small.
 
     Returns:
         (H, W, 4) RGBA.
     """
-    height, width = pixels.shape[1:]
+    (height, width), device = pixels.shape[1:], logits.device
     scale = min(math.sqrt(GRID_PIXELS / (height * width)), 1)
     grid = max(round(height * scale), 1), max(round(width * scale), 1)
     refined = _to_levels((logits * GAIN).sigmoid())
     solid = (resize(refined, grid) > 127).float()
     band = dilate(solid, BAND) * dilate(1 - solid, BAND)
-    models = _colour_models(resize(pixels[None], grid) / 255, solid)
+    models = _colour_models(resize(pixels[None], grid).to(device)[:, :3] / 255, solid)
     # Colour fades out towards the band's rims, and never takes away a part too thin to have a colour model of its own.
     thin = dilate(solid * (1 - dilate(1 - dilate(1 - solid, MIXED), MIXED + 2)), 1)
     shape = torch.cat([(2 * box_blur(band, BAND // 2) - 1).clamp(0, 1), thin], dim=1)
     trusted = (band * resize(models[:, -1:], grid) > 0).to(torch.uint8)
 
-    alpha = np.array(Image.fromarray(refined[0, 0].numpy()).resize((width, height), Image.Resampling.BILINEAR))
-    is_open = np.asarray(Image.fromarray(trusted[0, 0].numpy()).resize((width, height), Image.Resampling.NEAREST))
     rgba = np.zeros((height, width, 4), np.uint8)
-    if (box := box_of(alpha | is_open)) is None:
+    refined_levels, trusted_cells = refined[0, 0].numpy(force=True), trusted[0, 0].numpy(force=True)
+    if (box := _box_in_frame([refined_levels, trusted_cells], height, width)) is None:
         return rgba
     left, top, right, bottom = box
-    rows_at_once, colours = max(_PIXELS_AT_ONCE // (right - left), 1), pixels.permute(1, 2, 0).numpy()
-    for start in range(top, bottom, rows_at_once):
-        strip = slice(start, min(start + rows_at_once, bottom)), slice(left, right)
-        out, levels = rgba[strip], alpha[strip]
-        out[:] = np.asarray(Image.fromarray(colours[strip]).convert("RGBA"))
-        y, x = np.nonzero((is_open[strip] > 0) | ((levels > 0) & (levels < 255)))
-        places = torch.from_numpy(np.stack([(x + left + 0.5) / width, (y + start + 0.5) / height], axis=-1)).float()
-        colour, share = torch.from_numpy(out[y, x, :3].T.copy()) / 255, torch.from_numpy(levels[y, x]) / 255
-        foreground, share = _unmix(colour, share, _at(models, places), _at(shape, places))
-        out[y, x, :3], levels[y, x] = to_bytes(foreground).T.numpy(), _to_levels(share).numpy()
     within = slice(top, bottom), slice(left, right)
-    _clear_islands(levels := alpha[within], tuple((x - left, y - top) for x, y in clicks))
-    rgba[within][..., 3] = levels if limit is None else np.minimum(levels, limit.numpy()[within])
-    rgba[within].view(np.uint32)[..., 0] *= rgba[within][..., 3] > 0
+    alpha = _enlarged(refined_levels, box, height, width, Image.Resampling.BILINEAR)
+    is_open = _enlarged(trusted_cells, box, height, width, Image.Resampling.NEAREST).view(bool)
+    rows_at_once, colours = (
+        max(_PIXELS_AT_ONCE.get(device.type, 2**22) // (right - left), 1),
+        pixels.permute(1, 2, 0).numpy()[within],
+    )
+    strips = [slice(start, start + rows_at_once) for start in range(0, bottom - top, rows_at_once)]
+    for strip in strips:
+        out, levels = rgba[within][strip], alpha[strip]
+        out[..., : colours.shape[2]] = colours[strip]
+        y, x = np.divmod(np.flatnonzero(is_open[strip] | (levels - np.uint8(1) < 254)), right - left)
+        points = (words := out.view("<u4")[..., 0])[y, x].view(np.uint8).reshape(-1, 4)
+        points[:, 3] = levels[y, x]
+        places = np.stack([(x + left + 0.5) / width, (y + top + strip.start + 0.5) / height], -1, dtype=np.float32)
+        points = _unmix(torch.from_numpy(points).to(device), torch.from_numpy(places).to(device), models, shape)
+        words[y, x], levels[y, x] = points.view("<u4")[:, 0], points[:, 3]
+    _clear_islands(alpha, tuple((x - left, y - top) for x, y in clicks))
+    if limit is not None:
+        np.minimum(alpha, limit.numpy()[within], out=alpha)
+    for strip in strips:
+        # As whole words, which is several times as fast as writing every fourth byte.
+        words, levels = rgba[within][strip].view("<u4")[..., 0], alpha[strip].astype("<u4")
+        words &= 0xFFFFFF
+        words *= np.minimum(levels, 1)
+        words |= levels << 24
     return rgba
+
+
+def _box_in_frame(planes: list[Pixels], height: int, width: int) -> Box | None:
+    """Box, in a frame's pixels, all that is non-zero once some planes over that frame are enlarged."""
+    boxes = [(np.add(box, (-1, -1, 1, 1)) / (plane.shape[::-1] * 2)) for plane in planes if (box := box_of(plane))]
+    if not boxes:
+        return None
+    left, top = np.floor(np.min(boxes, 0)[:2].clip(0, 1) * (width, height)).astype(int).tolist()
+    right, bottom = np.ceil(np.max(boxes, 0)[2:].clip(0, 1) * (width, height)).astype(int).tolist()
+    return left, top, right, bottom
+
+
+def _enlarged(plane: Pixels, box: Box, height: int, width: int, resampling: Image.Resampling) -> Pixels:
+    """Give a box of a plane that is enlarged to a frame."""
+    source = tuple((np.divide(box, (width, height) * 2) * (plane.shape[::-1] * 2)).tolist())
+    return np.array(Image.fromarray(plane).resize((box[2] - box[0], box[3] - box[1]), resampling, source))
 
 
 def _to_levels(alpha: Tensor) -> Tensor:
     return to_bytes((alpha - FAINTEST) / (1 - 2 * FAINTEST))
 
 
-def _unmix(colour: Tensor, refined: Tensor, models: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
-    """Give the (3, P) foreground and (P,) alpha of points, from their colour and the refiner's alpha."""
+def _unmix(points: Tensor, places: Tensor, models: Tensor, shape: Tensor) -> Pixels:
+    """Turn (P, 4) colours with the refiner's alpha, at (P, 2) places, into the object's own colour and alpha."""
+    values, models = points.T.contiguous() / 255, _at(models, places)
+    colour, refined, (depth, thin) = values[:3], values[3], _at(shape, places)
     front, back, slopes, (offset, trust) = models[:3], models[3:6], models[6:9], models[9:]
-    depth, thin = shape
     by_colour = ((slopes * colour).sum(0) + offset).clamp_(0, 1)
     alpha = torch.maximum(torch.lerp(refined, by_colour, trust * depth), refined * thin)
     # Forte and Pitié's estimate: the side's own colour, corrected by what the mix of both leaves unexplained.
-    return front + alpha * (colour - torch.lerp(back, front, alpha)), alpha
+    foreground = to_bytes(front + alpha * (colour - torch.lerp(back, front, alpha)))
+    return torch.stack([*foreground, _to_levels(alpha)], dim=1).numpy(force=True)
 
 
 def _clear_islands(alpha: Pixels, clicks: Points) -> None:
     """Clear each separate patch of alpha that has too few nearly opaque pixels, unless it is clicked or the widest."""
     import scipy.ndimage  # slow to import, and maps do not need it
 
-    ids = scipy.ndimage.label(alpha, np.ones((3, 3)))[0]
-    clicked = {ids[int(y), int(x)] for x, y in clicks if 0 <= x < ids.shape[1] and 0 <= y < ids.shape[0]}
-    smallest = SMALLEST_ISLAND * np.count_nonzero(alpha)
+    # In a large photo, patches that lie within a few pixels of each other count as one.
+    step = max(round(math.sqrt(alpha.size / _LABELLED_PIXELS)), 1)
+    marked = Image.fromarray(alpha).point([0] + [255] * 255).reduce(step)
+    ids = scipy.ndimage.label(np.asarray(marked), np.ones((3, 3)))[0]
+    inside = ((int(y) // step, int(x) // step) for x, y in clicks if 0 <= x < alpha.shape[1] and 0 <= y < len(alpha))
+    clicked, smallest = {ids[place] for place in inside}, SMALLEST_ISLAND * np.count_nonzero(alpha)
     for number, place in sorted(enumerate(scipy.ndimage.find_objects(ids), 1), key=lambda item: ids[item[1]].size)[:-1]:
-        if (
-            np.count_nonzero(alpha[place][island := ids[place] == number] > _NEARLY_OPAQUE) < smallest
-            and number not in clicked
-        ):
-            alpha[place][island] = 0
+        patch = alpha[tuple(slice(side.start * step, side.stop * step) for side in place)]
+        island = (ids[place] == number).repeat(step, 0).repeat(step, 1)[: patch.shape[0], : patch.shape[1]]
+        if np.count_nonzero(patch[island] > _NEARLY_OPAQUE) < smallest and number not in clicked:
+            patch[island] = 0
 
 
 def _colour_models(image: Tensor, solid: Tensor) -> Tensor:
     """Give (1, 11, h, w): each side's mean colour, a linear function from colour to alpha, and its trust."""
-    moments = torch.cat([torch.ones_like(solid), image, (image[:, :, None] * image[:, None]).flatten(1, 2)], dim=1)
+    # About mid grey, float32 loses less of a small covariance.
+    centred = image - 0.5
+    moments = torch.cat(
+        [torch.ones_like(solid), centred, (centred[:, :, None] * centred[:, None]).flatten(1, 2)], dim=1
+    )
     means, covariances, cells = [], [], (-(-image.shape[2] // CELL), -(-image.shape[3] // CELL))
     for side in solid, 1 - solid:
         # Pixels near the edge are mixed, so they count only where a part is too thin to have any others.
         purity = 1 - dilate(1 - side, MIXED) + 0.003 * side
-        local = _local_mean(resize(moments * purity, cells))[0].permute(1, 2, 0).double()
+        local = _local_mean(resize(moments * purity, cells))[0].permute(1, 2, 0)
         mean = local[..., 1:4]
-        means.append(mean)
+        means.append(mean + 0.5)
         covariances.append(local[..., 4:].unflatten(-1, (3, 3)) - mean[..., None] * mean[..., None, :])
     front, back = means
     # Fisher's direction: the one along which the sides differ most, for how much each varies.
-    direction = torch.linalg.solve(sum(covariances) + 20 * _FLAT * torch.eye(3), front - back)
+    identity = torch.eye(3, device=image.device)
+    direction = solve_3x3(covariances[0] + covariances[1] + 20 * _FLAT * identity, front - back, -1)
     direction = direction / (direction * (front - back)).sum(-1, keepdim=True).clamp(min=_FLAT)
     noise_in_front, noise_behind = (
-        NOISE
-        * (direction[..., None, :] @ (c + _FLAT * torch.eye(3)) @ direction[..., None])[..., 0].clamp(min=0).sqrt()
+        NOISE * (direction[..., None, :] @ (c + _FLAT * identity) @ direction[..., None])[..., 0].clamp(min=0).sqrt()
         for c in covariances
     )
     noise = noise_in_front + noise_behind
@@ -145,7 +182,7 @@ def _colour_models(image: Tensor, solid: Tensor) -> Tensor:
     offset = torch.where(
         slopes.any(-1, keepdim=True), -((direction * back).sum(-1, keepdim=True) + noise_behind) / span, 0.5
     )
-    return torch.cat([front, back, slopes, offset, trust], dim=-1).permute(2, 0, 1)[None].float()
+    return torch.cat([front, back, slopes, offset, trust], dim=-1).permute(2, 0, 1)[None]
 
 
 def _fading_in(values: Tensor, start: float, end: float) -> Tensor:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchsal.inference.hints import Box, Points
-from torchsal.inference.photos import Result
+from torchsal.inference.results import Part, Result
+from torchsal.io.run_lengths import to_run_lengths
 
 SPECK = 0.04
 """A region is a speck if it has less than this share of the largest one's area."""
@@ -20,7 +21,7 @@ _CLICK_REACH = 0.02
 
 @dataclass(frozen=True, eq=False)
 class Object:
-    """One connected region of a map."""
+    """One connected region of a map, or all that one object's hints chose."""
 
     box: Box
     """Left, top, right and bottom, in whole pixels, as in a slice."""
@@ -42,15 +43,7 @@ class Object:
     @property
     def segmentation(self) -> dict[str, Any]:
         """The mask in COCO's run-length code."""
-        from pycocotools.mask import frPyObjects
-
-        (height, width), (left, top, _, bottom) = self.frame, self.box
-        # The code runs down the columns, so those beside the box are one run each side.
-        columns = np.pad(self.within_box.T, ((0, 0), (top, height - bottom))).ravel()
-        changes = np.flatnonzero(np.diff(columns, prepend=False, append=False)) + left * height
-        runs = np.trim_zeros(np.diff(changes, prepend=0, append=height * width), "b")
-        code: Any = frPyObjects({"size": [height, width], "counts": runs.tolist()}, height, width)
-        return {"size": [height, width], "counts": code["counts"].decode()}
+        return to_run_lengths(self.within_box, self.box[:2], self.frame)
 
     def __repr__(self) -> str:
         return f"Object(box={self.box}, area={self.area}, score={self.score:.3f})"
@@ -65,28 +58,56 @@ class Objects(NamedTuple):
 
 
 def objects_in(result: Result, threshold: float = 0.5) -> Objects:
-    """List the regions of a map that are over a threshold, best first."""
-    saliency = result.saliency.numpy(force=True)
-    regions = separate(saliency > threshold, result.clicks)
+    """List the regions of a map that are over a threshold, best first; or its parts, in the order asked for."""
+    frame = result.levels.height, result.levels.width
+    if result.parts is not None:
+        return Objects(result.confidence, [_as_object(part, threshold, frame) for part in result.parts])
+    # Only what lies around the object and the clicks is copied out of a large map.
+    corners = [(int(x), int(y), int(x) + 1, int(y) + 1) for x, y in result.clicks]
+    corners += filter(None, [result.levels.getbbox()])
+    left, top, right, bottom = _around(corners or [(0, 0, 1, 1)])
+    levels = np.asarray(result.levels.crop((left, top, right, bottom)))
+    regions = separate(levels > int(threshold * 255), tuple((x - left, y - top) for x, y in result.clicks), max(frame))
     largest, objects = max((int(mask.sum()) for _, mask in regions), default=0), []
     for (rows, columns), mask in regions:
         area = int(mask.sum())
-        score = result.confidence * float(saliency[rows, columns].mean(where=mask)) * (area / largest) ** 0.5
-        box = columns.start, rows.start, columns.stop, rows.stop
-        objects.append(Object(box, area, score, (saliency.shape[0], saliency.shape[1]), mask))
+        score = result.confidence * float(levels[rows, columns].mean(where=mask)) / 255 * (area / largest) ** 0.5
+        box = left + columns.start, top + rows.start, left + columns.stop, top + rows.stop
+        objects.append(Object(box, area, score, frame, mask))
     return Objects(result.confidence if objects else 0.0, sorted(objects, key=lambda found: -found.score))
 
 
-def separate(mask: NDArray[np.bool_], clicks: Points = ()) -> list[tuple[tuple[slice, slice], NDArray[np.bool_]]]:
-    """Give each 8-connected region's rows and columns, and its mask within them. Specks count only if clicked."""
+def _as_object(part: Part, threshold: float, frame: tuple[int, int]) -> Object:
+    left, top = part.box[:2]
+    clicks, mask = tuple((x - left, y - top) for x, y in part.anchors), np.zeros(part.levels.shape, bool)
+    found = part.levels > int(threshold * 255)
+    # A box's centre need not lie on its object, so it stands for a click only where there is nothing else.
+    for place, region in separate(found, clicks if part.is_clicked or not found.any() else (), max(frame)):
+        mask[place] |= region
+    x0, y0, x1, y1 = box_of(mask) or (0, 0, 1, 1)
+    return Object(
+        (left + x0, top + y0, left + x1, top + y1), int(mask.sum()), part.confidence, frame, mask[y0:y1, x0:x1]
+    )
+
+
+def _around(boxes: list[Box]) -> Box:
+    lefts, tops, rights, bottoms = zip(*boxes, strict=True)
+    return min(lefts), min(tops), max(rights), max(bottoms)
+
+
+def separate(mask: NDArray[np.bool_], clicks: Points, side: int) -> list[tuple[tuple[slice, slice], NDArray[np.bool_]]]:
+    """Give each 8-connected region's rows and columns, and its mask within them. Specks count only if clicked.
+
+    The mask may be a part of its frame, whose longer side is `side`.
+    """
     import scipy.ndimage  # slow to import, and maps do not need it
 
-    reach = math.ceil(_CLICK_REACH * max(mask.shape))
+    reach = math.ceil(_CLICK_REACH * side)
     for x, y in clicks:
         # Enlarging can wear away an object of a single cell, and a click always gives one.
         if not _nearest_id(mask, int(x), int(y), reach):
             mask = mask.copy()
-            mask[min(int(y), mask.shape[0] - 1), min(int(x), mask.shape[1] - 1)] = True
+            mask[np.clip(int(y), 0, mask.shape[0] - 1), np.clip(int(x), 0, mask.shape[1] - 1)] = True
     if (box := box_of(mask)) is None:
         return []
     left, top, right, bottom = box

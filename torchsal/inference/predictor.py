@@ -1,4 +1,4 @@
-"""The one way from pixels to maps, for tensors and for files: `prepare`, `run` and `finish`."""
+"""The one way from pixels to maps, for tensors and for files: `prepare`, `run`, `detail` and `enlarge`."""
 
 import functools
 import math
@@ -15,9 +15,9 @@ from torchsal.inference.compiling import run_compiled
 from torchsal.inference.crop_pass import with_crop_pass
 from torchsal.inference.hints import Box, Hints
 from torchsal.methods.base import Detector, Output
-from torchsal.methods.dinov2.network import SaliencyNetwork
+from torchsal.methods.dinov2.network import Features, SaliencyNetwork
 from torchsal.methods.dinov2.refining import Refining
-from torchsal.ops.hints import hinted_window, keep_clicked
+from torchsal.ops.hints import hinted_window, keep_clicked, split_hints
 from torchsal.ops.maps import as_pair
 from torchsal.ops.precision import full_precision
 from torchsal.ops.resample import crop, pool_to, resize, resize_nearest, to_bytes, uncrop
@@ -28,6 +28,10 @@ _VISIBLE_RANGE = 2.5 / 255
 """An image whose channels each vary by less than this shows nothing."""
 _GUIDED_FROM = 3
 """Below this many times the working size's pixels, a photo holds no detail that the working size lacks."""
+_OVERSAMPLING, _GUIDE_SLACK = 1.2, 0.9
+"""A JPEG is decoded at no less than this many times the working size, or the size of its guide."""
+_GUIDES_AT_ONCE = {"cpu": 1}
+"""More would outgrow a CPU's cache. Any other device takes 16, which need about 1 GB."""
 
 
 class Prediction(NamedTuple):
@@ -51,6 +55,14 @@ class Prepared(NamedTuple):
     """The part that the network sees: pixels that the host knows, or (B, 4) fractions on a device."""
     box: Box | None
     """The part of such pixels that the object may lie in."""
+
+    @property
+    def seen(self) -> Size:
+        """The size that the scores are enlarged to."""
+        if not isinstance(self.window, tuple):
+            return self.size
+        left, top, right, bottom = self.window
+        return bottom - top, right - left
 
 
 class Predictor(nn.Module):
@@ -147,8 +159,8 @@ class Predictor(nn.Module):
             photos = to_bytes(crop(photos / 255, window, frame))
         if hints is not None:
             self.require_hints()
-            hints = pool_to(torch.cat([hints, -hints], dim=1).clamp(0, 1), (side, side))
-        return Prepared(size, self.shrink(photos).contiguous(), hints, self._guide(photos, seen), window, box)
+            hints = pool_to(split_hints(hints), (side, side))
+        return Prepared(size, self.shrink(photos), hints, self._guide(photos, seen), window, box)
 
     def run(self, working: Tensor, hints: Tensor | None = None, labels: Tensor | None = None) -> Prediction:
         """Map a prepared batch to (B, 1, S, S) scores. With hints on the host, an image pays only for its own."""
@@ -168,24 +180,49 @@ class Predictor(nn.Module):
             step = self.network.cpu_chunk if working.is_cpu else len(group)
             for rows in (group[start : start + step] for start in range(0, len(group), step)):
                 given = working, hints if has_hints else None, labels
-                chunk: Any = [None if batch is None else _rows(batch, rows).to(working.device) for batch in given]
+                chunk: Any = [None if batch is None else take_rows(batch, rows).to(working.device) for batch in given]
                 run = functools.partial(run_compiled, _scores) if self.settings.compile else _scores
                 results.append(run(self, chunk, has_click))
             order += group
         inverse = sorted(range(len(order)), key=order.__getitem__)
-        return Prediction(*(_rows(_joined(parts), inverse) for parts in zip(*results, strict=True)))
+        return Prediction(*(take_rows(_joined(parts), inverse) for parts in zip(*results, strict=True)))
+
+    def takes_crop_pass(self, has_click: bool) -> bool:
+        """Whoever clicks wants the best answer, and so gets a crop pass."""
+        return isinstance(self.network, SaliencyNetwork) and (has_click or self.network.always_crops)
+
+    @full_precision
+    def encode(self, working: Tensor) -> Features | None:
+        """Give the part of a pass that no hint changes, if the network has one."""
+        if not isinstance(self.network, SaliencyNetwork):
+            return None
+        with torch.no_grad():
+            return self.network.encode((working.contiguous() / 255).float())
 
     @full_precision
     def forward_intermediates(
-        self, working: Tensor, hints: Tensor | None = None, labels: Tensor | None = None, has_click: bool = False
+        self,
+        working: Tensor,
+        hints: Tensor | None = None,
+        labels: Tensor | None = None,
+        crops: bool | None = None,
+        features: Features | None = None,
     ) -> Output:
-        """Run the network on a prepared batch. Whoever clicks wants the best answer, and so gets a crop pass."""
+        """Run the network on a prepared batch.
+
+        Args:
+            working: The images, like the hints and the labels.
+            crops: Whether a `dinov2` method takes the crop pass. By default, as it does with no click.
+            features: What `encode` gave for these images, if that was kept.
+        """
         with torch.no_grad():
             network, images = self.network, (working.contiguous() / 255).float()
-            if isinstance(network, SaliencyNetwork) and (has_click or network.always_crops):
-                output = with_crop_pass(network, images, hints)
-            else:
+            if not isinstance(network, SaliencyNetwork):
                 output = network(images, hints, labels)
+            elif network.always_crops if crops is None else crops:
+                output = with_crop_pass(network, features or network.encode(images), images, hints)
+            else:
+                output = network.from_features(features or network.encode(images), hints)
             scores = output.scores if hints is None else keep_clicked(output.scores, hints)
             # Rescaling would turn a flat image's rounding noise into an object.
             is_visible = (images.amax((2, 3)) - images.amin((2, 3))).amax(1) > _VISIBLE_RANGE
@@ -194,34 +231,44 @@ class Predictor(nn.Module):
                 scores = torch.maximum(scores * (1 - hints[:, 1:]), hints[:, :1])
             return output._replace(scores=scores, confidence=output.confidence * (scores.amax((1, 2, 3)) > 0.5))
 
-    @full_precision
     def finish(self, prepared: Prepared, scores: Tensor) -> Tensor:
         """Turn (B, 1, S, S) scores into maps of their photos' whole frames."""
-        (height, width), window = prepared.size, prepared.window
+        if not torch.compiler.is_compiling() and len(scores) == 0:
+            return scores.new_empty(0, 1, *prepared.size)
+        return self.enlarge(prepared, self.detail(scores, prepared.seen, prepared.guide))
+
+    @full_precision
+    def detail(self, scores: Tensor, size: Size, guide: Tensor | None) -> Tensor:
+        """Do all that is learned or filtered on the way to maps of a size: follow a guide's edges, if there is one."""
+        if guide is None:
+            return self.network.sharpen(scores.clone()) if self.sharpens_first(size) else scores
+        if torch.compiler.is_compiling():
+            return self.network.upsample(scores, guide)
+        step = _GUIDES_AT_ONCE.get(scores.device.type, 16)
+        return _joined(
+            [self.network.upsample(*pair) for pair in zip(scores.split(step), guide.split(step), strict=True)]
+        )
+
+    @full_precision
+    def enlarge(self, prepared: Prepared, details: Tensor) -> Tensor:
+        """Resize what `detail` gave, and place it in the photos' frames."""
+        (height, width), window, maps = prepared.size, prepared.window, resize(details, prepared.seen)
+        maps = maps.clone() if maps is details else maps
+        maps = maps.clamp_(0, 1) if self.sharpens_first(prepared.seen) else self.network.sharpen(maps)
         if not isinstance(window, tuple) or prepared.box is None or prepared.box == (0, 0, width, height):
-            maps = self.enlarge(scores, prepared.size, prepared.guide)
             return uncrop(maps, window, prepared.size) if isinstance(window, Tensor) else maps
-        (left, top, right, bottom), (x0, y0, x1, y1) = window, prepared.box
-        maps = self.enlarge(scores, (bottom - top, right - left), prepared.guide)
+        (left, top, _, _), (x0, y0, x1, y1) = window, prepared.box
         return F.pad(maps[..., y0 - top : y1 - top, x0 - left : x1 - left], (x0, width - x1, y0, height - y1))
 
-    def enlarge(self, scores: Tensor, size: Size, guide: Tensor | None) -> Tensor:
-        """Bring scores to a size, along the edges of a guide if there is one."""
-        is_eager = not torch.compiler.is_compiling()
-        if is_eager and len(scores) == 0:
-            return scores.new_empty(0, 1, *size)
-        if guide is not None and scores.is_cpu and is_eager and len(scores) > 1:
-            # Photo by photo, since a batch of this size would outgrow the cache.
-            scores = torch.cat(
-                [self.network.upsample(*pair) for pair in zip(scores.split(1), guide.split(1), strict=True)]
-            )
-        elif guide is not None:
-            scores = self.network.upsample(scores, guide)
-        elif size[0] * size[1] < self.settings.working_size**2:
-            # In this order, a coarse cell holds the share of it that is object.
-            return resize(self.network.sharpen(scores.clone()), size).clamp_(0, 1)
-        enlarged = resize(scores, size)
-        return self.network.sharpen(enlarged.clone() if enlarged is scores else enlarged)
+    def sharpens_first(self, size: Size) -> bool:
+        """Say whether scores are sharpened before they shrink, so that a pixel holds the share of it that is object."""
+        return size[0] * size[1] < self.settings.working_size**2
+
+    def spare_scale(self, size: Size) -> float:
+        """Say how many times smaller along each side a photo could be, and still give its map."""
+        if self.is_large(size) and (guide := self.network.guide_size(size)):
+            return min(size[0] / guide[0], size[1] / guide[1]) / _GUIDE_SLACK
+        return min(size) / (self.settings.working_size * _OVERSAMPLING)
 
     def is_large(self, size: Sequence[int]) -> bool:
         """Say whether maps of this size can show more than the working size does."""
@@ -235,11 +282,11 @@ class Predictor(nn.Module):
 
 def _scores(predictor: Predictor, batches: Sequence[Any], has_click: bool) -> Sequence[Tensor]:
     working, hints, labels = batches
-    output = predictor.forward_intermediates(working, hints, labels, has_click)
+    output = predictor.forward_intermediates(working, hints, labels, predictor.takes_crop_pass(has_click))
     return output.scores, output.confidence
 
 
-def _rows(batch: Tensor, rows: list[int]) -> Tensor:
+def take_rows(batch: Tensor, rows: list[int]) -> Tensor:
     """Take some rows. A tensor of indices would have to be copied to the device."""
     is_run = rows == list(range(rows[0], rows[-1] + 1))
     return batch[rows[0] : rows[-1] + 1] if is_run else torch.stack([batch[row] for row in rows])

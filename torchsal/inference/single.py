@@ -12,7 +12,9 @@ from torchsal.inference.hints import Hints
 from torchsal.inference.masks import as_mask, mask_predictor, refine_mask
 from torchsal.inference.models import cached_predictor
 from torchsal.inference.objects import Objects, objects_in
-from torchsal.inference.photos import Result, as_photo, predict_one
+from torchsal.inference.photos import as_photo, predict_map, predict_one
+from torchsal.inference.prompting import Prompter
+from torchsal.inference.results import Result
 from torchsal.io.images import ImageLike
 from torchsal.methods import Options
 from torchsal.runtime.devices import Device, choose_device, ignoring_default_device
@@ -48,8 +50,8 @@ def detect(
         >>> detect("samples/cat.jpg", method="mr").shape
         torch.Size([300, 451])
     """
-    saliency = _result(image, method, device, Hints.of(clicks, box), options).saliency
-    return saliency.to(image.device if isinstance(image, Tensor) else "cpu")
+    hints, device = Hints.of(clicks, box), choose_device(device)
+    return predict_map(cached_predictor(method, device, options), device, image, hints)
 
 
 @ignoring_default_device
@@ -60,16 +62,20 @@ def find_objects(
     *,
     clicks: Clicks = None,
     box: Sides = None,
+    objects: Sequence[dict[str, Any]] | None = None,
     threshold: float = 0.5,
     **options: Unpack[Options],
 ) -> Objects:
     """Give a photo's confidence, and its objects, best first. The arguments are those of `detect`.
 
+    `objects` asks for separate ones, even where they touch. Each is a dictionary of its own `clicks`, `box` or both,
+    and gives one object, in the same order.
+
     Example:
         >>> len(find_objects("samples/coffee.jpg").objects)
         1
     """
-    return objects_in(_result(image, method, device, Hints.of(clicks, box), options), threshold)
+    return objects_in(_result(image, method, device, Hints.of(clicks, box, objects), options), threshold)
 
 
 @ignoring_default_device
@@ -131,4 +137,6 @@ def _result(
 ) -> Result:
     device = choose_device(device)
     predictor = cached_predictor(method, device, options)
+    if hints is not None and hints.objects is not None:
+        return Prompter(predictor, device, as_photo(predictor, image, keep_photo)).result(hints)
     return predict_one(predictor, device, image, hints, keep_photo)

@@ -12,11 +12,13 @@ from torch import Tensor
 from torchsal.errors import FileError, TorchsalError, UsageError, require
 from torchsal.inference.hints import Hints
 from torchsal.inference.masks import refine_mask
-from torchsal.inference.photos import Pending, Result, as_photo, finish, predict, prepare
+from torchsal.inference.photos import Pending, Predicted, as_photo, finish, finish_map, predict, prepare
 from torchsal.inference.predictor import Predictor
+from torchsal.inference.prompting import Prompter
+from torchsal.inference.results import Result
 from torchsal.io.images import bytes_in_memory, count_pixels
-from torchsal.runtime.devices import fetch_later, is_out_of_memory
-from torchsal.runtime.threads import MOST_BYTES, Workers, release_freed_memory
+from torchsal.runtime.devices import is_out_of_memory
+from torchsal.runtime.threads import Workers, release_freed_memory
 
 _BATCH_SIZES = {"cuda": 64, "mps": 16, "cpu": 8}
 # What a photo takes at most while it is decoded, and while its map is made and saved.
@@ -36,10 +38,12 @@ class Task:
     keep_photo: bool = False
     error: TorchsalError | None = None
     has_work: bool = True
+    as_floats: bool = False
+    """Whether the outcome is just the map, as (H, W) floats."""
     outcome: Any = None
     pixels: int = 0
     pending: Pending | None = None
-    predicted: tuple[Tensor, Tensor] | None = None
+    predicted: Predicted | None = None
 
     def read(self) -> Any:
         """Give the image to decode. It runs in a worker."""
@@ -65,17 +69,27 @@ def stream(
         task.pixels = count_pixels(task.image)
 
     def decode(task: Task) -> None:
-        if (mask := task.read_mask()) is None:
-            task.pending = prepare(predictor, task.read(), task.hints, task.keep_photo)
+        mask, image = task.read_mask(), task.read()
+        if mask is None and (task.hints is None or task.hints.objects is None):
+            task.pending = prepare(predictor, image, task.hints, task.keep_photo, task.as_floats)
         else:
-            task.outcome = task.use(refine_mask(predictor, as_photo(predictor, task.read(), task.keep_photo), mask))
-            task.has_work = False
+            # These share no pass with other photos.
+            photo, task.has_work = as_photo(predictor, image, task.keep_photo), False
+            result = (
+                Prompter(predictor, device, photo).result(task.hints)
+                if mask is None
+                else refine_mask(predictor, photo, mask)
+            )
+            task.outcome = task.use(result)
         task.image = None
         _release_after(task)
 
     def conclude(task: Task) -> None:
         assert task.pending is not None and task.predicted is not None
-        task.outcome = task.use(finish(predictor, task.pending, *task.predicted))
+        if task.as_floats:
+            task.outcome = finish_map(predictor, task.pending, task.predicted.details)
+        else:
+            task.outcome = task.use(finish(predictor, task.pending, task.predicted))
         task.pending = task.predicted = None
         _release_after(task)
 
@@ -106,7 +120,7 @@ class Driver:
             and self.predictor.network.backbone is None
             and not self.predictor.settings.compile
         )
-        groups = self.groups(tasks)
+        groups = self.groups(tasks, workers.most_bytes)
         for started in workers.map(start, groups, weigh=_whole_bytes) if is_light else map(start, groups):
             queued.append(started)
             # A CPU has done the work by now.
@@ -115,7 +129,7 @@ class Driver:
         while queued:
             yield from _collected(*queued.popleft())
 
-    def groups(self, tasks: Iterable[Task]) -> Iterator[list[Task]]:
+    def groups(self, tasks: Iterable[Task], most_bytes: int) -> Iterator[list[Task]]:
         """Fill batches. Only photos that must be kept whole, as for cutouts, can close one early."""
         group: list[Task] = []
         count = held = 0
@@ -123,7 +137,7 @@ class Driver:
             group.append(task)
             if task.pending is not None:
                 count, held = count + 1, held + task.pending.whole_bytes
-            if not 0 < count < self.batch_size or held > MOST_BYTES:
+            if not 0 < count < self.batch_size or held > most_bytes:
                 yield group
                 group, count, held = [], 0, 0
         if group:
@@ -131,13 +145,13 @@ class Driver:
 
     def launch(self, batch: list[Task]) -> Callable[[], None]:
         """Queue a batch, and give a function that waits for it. Running out of memory halves the batch size."""
-        parts: list[tuple[list[Task], Callable[[], list[Tensor]]]] = []
+        parts: list[tuple[list[Task], Callable[[], list[Predicted]]]] = []
         while part := batch[: self.batch_size]:
             pending: Any = [task.pending for task in part]
             # Filling a short batch costs less than compiling for its size.
             pending += pending[-1:] * (self.batch_size - len(part)) * self.predictor.settings.compile
             try:
-                parts.append((part, fetch_later(predict(self.predictor, self.device, pending))))
+                parts.append((part, predict(self.predictor, self.device, pending)))
                 batch = batch[len(part) :]
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
@@ -148,8 +162,8 @@ class Driver:
 
         def collect() -> None:
             for tasks, wait in parts:
-                for task, scores, confidence in zip(tasks, *wait(), strict=False):
-                    task.predicted = scores, confidence
+                for task, predicted in zip(tasks, wait(), strict=False):
+                    task.predicted = predicted
 
         return collect
 

@@ -5,7 +5,7 @@ import functools
 import io
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
 from PIL import ExifTags, Image, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
@@ -41,6 +41,10 @@ class Metadata(NamedTuple):
 
     profile: bytes | None = None
     dpi: tuple[float, float] | None = None
+
+
+SpareScale = Callable[[tuple[int, int]], float]
+"""Given an image's height and width, it says how many times smaller it may be decoded."""
 
 
 File = str | os.PathLike[str] | Encoded
@@ -105,6 +109,16 @@ def upright(image: Image.Image) -> Image.Image:
     # Loading a TIFF turns it already.
     image.load()
     return image if (turn := turn_of(image)) is None else image.transpose(turn)
+
+
+def reduce_scale(image: Image.Image, most: float) -> tuple[int, int] | None:
+    """Have a JPEG decoded up to so many times smaller. If it will be, give its own upright height and width."""
+    width, height = image.size
+    # A side is rounded up to whole blocks, which must not move the far edge by more than a pixel.
+    scale = next((s for s in (8, 4, 2) if s <= most and -width % s <= 1 and -height % s <= 1), 1)
+    if scale == 1 or not image.draft(None, (width // scale, height // scale)):
+        return None
+    return (width, height) if turn_of(image) in SIDEWAYS else (height, width)
 
 
 def displayed_size(file: File) -> tuple[int, int]:

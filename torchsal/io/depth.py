@@ -1,12 +1,12 @@
 """Bring samples of any depth to 8 bits."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageFile, PngImagePlugin, TiffImagePlugin
 
-from torchsal.io.decoding import File, Metadata, metadata_of, open_image, upright
+from torchsal.io.decoding import File, Metadata, SpareScale, metadata_of, open_image, reduce_scale, upright
 
 Pixels = NDArray[np.uint8]
 
@@ -16,16 +16,26 @@ _NO_DATA_GAP = 10
 """An extreme value stands for no data if it lies this many times the range of the others away from them."""
 
 
-def decode(file: File) -> tuple[Image.Image, Metadata]:
-    """Do as `in_eight_bits` for a file, and give its metadata too."""
+class Decoded(NamedTuple):
+    """A picture as `in_eight_bits` gives it."""
+
+    picture: Image.Image
+    metadata: Metadata
+    size: tuple[int, int] | None = None
+    """The file's own height and width, if the picture is smaller."""
+
+
+def decode(file: File, spare_scale: SpareScale | None = None) -> Decoded:
+    """Decode a file."""
     with open_image(file) as image:
+        size = spare_scale and reduce_scale(image, spare_scale((image.height, image.width)))
         deep_colour = image.mode == "RGB" and isinstance(image, ImageFile.ImageFile) and ";16" in _layout(image)
         deep_colour &= image.format in ("PNG", "TIFF")
         picture, metadata = in_eight_bits(image), metadata_of(image)
     # Pillow keeps only the high bytes of colours, where 8 to 14 bits of data leave next to nothing.
     if deep_colour and picture.mode == "RGB" and (high := np.asarray(picture)).max() < 64:
         picture = Image.fromarray(quantise_integers(high.astype(np.uint16) << 8 | _low_bytes(file)))
-    return picture, metadata
+    return Decoded(picture, metadata, size)
 
 
 def in_eight_bits(image: Image.Image) -> Image.Image:

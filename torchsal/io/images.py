@@ -4,7 +4,7 @@ import functools
 import io
 import os
 from dataclasses import dataclass
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,13 +13,13 @@ from PIL import Image, ImageCms, ImageFile
 from torch import Tensor
 
 from torchsal.errors import UsageError, require
-from torchsal.io.decoding import Encoded, File, Metadata, metadata_of, open_image, reading
-from torchsal.io.depth import Pixels, decode, in_eight_bits, quantise, quantise_integers
+from torchsal.io.decoding import Encoded, File, Metadata, SpareScale, metadata_of, open_image, reading
+from torchsal.io.depth import Decoded, Pixels, decode, in_eight_bits, quantise, quantise_integers
 
 ImageLike = File | bytes | bytearray | memoryview | IO[bytes] | Image.Image | NDArray[Any] | Tensor
 
 _BACKDROP = 128, 128, 128
-_PIXELS_AT_ONCE = 2**22
+_PIXELS_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,27 @@ class Photo:
     """A picture as displayed."""
 
     pixels: Tensor
-    """(3, H, W) uint8 sRGB, laid on mid grey where it is transparent."""
+    """(3, H, W) uint8 sRGB, laid on mid grey where it is transparent. A fourth channel, if any, is padding of 255."""
     alpha: Tensor | None = None
     """(H, W) uint8, if any pixel is less than opaque."""
     own: Tensor | None = None
-    """(3, H, W) uint8 RGB as stored, if it was asked for and differs from `pixels`."""
+    """The colours as stored, if it was asked for and differs from `pixels`."""
     profile: bytes | None = None
     """That of the colours as stored, if they were asked for."""
     dpi: tuple[float, float] | None = None
+    size: tuple[int, int] | None = None
+    """The picture's own height and width, if its pixels were decoded at a smaller scale."""
+
+
+class _Colours(NamedTuple):
+    """A `Photo`, as Pillow holds it."""
+
+    colours: Image.Image
+    alpha: Image.Image | None
+    own: Image.Image
+    profile: bytes | None
+    dpi: tuple[float, float] | None
+    size: tuple[int, int] | None
 
 
 def read_image(image: ImageLike) -> Tensor:
@@ -44,12 +57,24 @@ def read_image(image: ImageLike) -> Tensor:
         >>> read_image("samples/cat.jpg").shape
         torch.Size([3, 300, 451])
     """
-    return read_photo(image).pixels
+    return _to_tensor(_read_colours(image, False, None).colours)
 
 
-def read_photo(image: ImageLike, own_colours: bool = False) -> Photo:
-    """Do as `read_image`, and keep the transparency and, if asked, the colours as stored."""
-    picture, (profile, dpi) = _read_upright(as_file(image))
+def read_photo(image: ImageLike, own_colours: bool = False, spare_scale: SpareScale | None = None) -> Photo:
+    """Do as `read_image`, with padding, and keep the transparency and, if asked, the colours as stored."""
+    colours, alpha, own, profile, dpi, size = _read_colours(image, own_colours, spare_scale)
+    return Photo(
+        _to_padded(colours),
+        None if alpha is None else torch.from_numpy(np.array(alpha)),
+        _to_padded(own) if own_colours and own is not colours else None,
+        profile if profile and profile[16:20] == b"RGB " else None,
+        dpi,
+        size,
+    )
+
+
+def _read_colours(image: ImageLike, own_colours: bool, spare_scale: SpareScale | None) -> _Colours:
+    picture, (profile, dpi), size = _read_upright(as_file(image), spare_scale)
     alpha = picture.getchannel("A") if picture.mode in ("LA", "RGBA") else None
     stored = picture if alpha is None else picture.convert(picture.mode[:-1])
     transform = _transform_to_srgb(profile, stored.mode) if profile else None
@@ -60,13 +85,7 @@ def read_photo(image: ImageLike, own_colours: bool = False) -> Photo:
         colours = Image.composite(colours, Image.new("RGB", colours.size, _BACKDROP), alpha)
     else:
         alpha = None
-    return Photo(
-        _to_tensor(colours),
-        None if alpha is None else torch.from_numpy(np.array(alpha)),
-        _to_tensor(own) if own_colours and own is not colours else None,
-        profile if profile and profile[16:20] == b"RGB " else None,
-        dpi,
-    )
+    return _Colours(colours, alpha, own, profile, dpi, size)
 
 
 def as_file(image: Any) -> Any:
@@ -87,7 +106,7 @@ def as_file(image: Any) -> Any:
 def snapshot(image: ImageLike) -> Any:
     """Take an image as it is now, since whoever gave it may close it or draw the next frame in it."""
     if isinstance(image, Image.Image):
-        picture, (profile, dpi) = _read_upright(image)
+        picture, (profile, dpi), _ = _read_upright(image)
         picture = picture.copy()
         picture.info = {"icc_profile": profile, "dpi": dpi}
         return picture
@@ -120,15 +139,15 @@ class _WithoutDescriptor(io.IOBase):
         vars(self).update(read=stream.read, readline=stream.readline, seek=stream.seek, tell=stream.tell)
 
 
-def _read_upright(image: Any) -> tuple[Image.Image, Metadata]:
+def _read_upright(image: Any, spare_scale: SpareScale | None = None) -> Decoded:
     if isinstance(image, str | os.PathLike | Encoded):
-        return decode(image)
+        return decode(image, spare_scale)
     if isinstance(image, Image.Image):
         with reading(getattr(image, "filename", "") or "the given PIL image"):
             if isinstance(image, ImageFile.ImageFile) and image.fp and not image.filename:
                 image.fp = cast(IO[bytes], _WithoutDescriptor(image.fp))
-            return in_eight_bits(image), metadata_of(image)
-    return _from_array(image), Metadata()
+            return Decoded(in_eight_bits(image), metadata_of(image))
+    return Decoded(_from_array(image), Metadata())
 
 
 def _to_tensor(picture: Image.Image) -> Tensor:
@@ -139,6 +158,20 @@ def _to_tensor(picture: Image.Image) -> Tensor:
     for top in range(0, picture.height, rows):
         strip = pixels[top : top + rows]
         strip[:] = np.asarray(picture.crop((0, top, picture.width, top + len(strip))))
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+def _to_padded(picture: Image.Image) -> Tensor:
+    """Pillow keeps RGB in four bytes a pixel. Copied as such, it needs neither repacking nor the GIL."""
+    pixels: Pixels = np.empty((picture.height, picture.width, 4), np.uint8)
+    # This image shares the array's memory.
+    shared = Image.fromarray(pixels)
+    shared.readonly = 0
+    if (rows := max(_PIXELS_AT_ONCE // picture.width, 1)) >= picture.height:
+        shared.paste(picture)
+    else:
+        for top in range(0, picture.height, rows):
+            shared.paste(picture.crop((0, top, picture.width, min(top + rows, picture.height))), (0, top))
     return torch.from_numpy(pixels).permute(2, 0, 1)
 
 

@@ -49,7 +49,7 @@ def mask_in(image: Image.Image, mask_kind: MaskKind = "auto") -> Mask:
 
 def read_map(path: str | os.PathLike[str]) -> Pixels:
     """Read a saliency map as (H, W), in which transparent means 0."""
-    picture, _ = decode(path)
+    picture = decode(path).picture
     if picture.mode in ("RGB", "CMYK") and _is_coloured(_glimpse(picture)):
         raise FileError(f"cannot use {path} as a map: it is in colour, and a map is grey")
     if picture.mode.endswith("A"):

@@ -56,6 +56,6 @@ def is_sideways(size: Sequence[int], other: Sequence[int]) -> bool:
 
 def _is_photo(path: str) -> bool:
     try:
-        return looks_like_photo(decode(path)[0])
+        return looks_like_photo(decode(path).picture)
     except FileError:  # whoever reads it will name the cause
         return False

@@ -13,12 +13,17 @@ from typing import Any
 
 from torchsal.errors import FileError
 from torchsal.io.decoding import Encoded, reading
+from torchsal.io.finding import identity, signature
 from torchsal.io.stamps import Stamp
 from torchsal.io.writing import Guard, new_file
 
 SUFFIXES = ".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst"
 MOST_MEMBER_BYTES = 2**30
 _DAMAGED = "the shard is truncated or damaged"
+_MOST_UNPACKED = 16
+
+Extent = tuple[int, int]
+"""An offset in the plain archive, and a size."""
 
 
 def is_shard(path: str) -> bool:
@@ -40,17 +45,12 @@ def key_of(member: str) -> str:
 def read_members(path: str, wanted: Callable[[str], bool]) -> Iterator[Encoded | tuple[str, FileError]]:
     """Yield each wanted member, or its name and why it is refused. A damaged or cut shard raises."""
     with reading(path), _open(path) as shard, contextlib.ExitStack() as later:
-        extents: dict[str, tuple[int, int] | None] = {}
         seekable = functools.cache(lambda: later.enter_context(_seekable(path)))
-        while (member := shard.next()) is not None:
+        for member, extent in _with_extents(shard):
             name = member.name
-            if member.isreg() and not member.issparse():
-                extents[name] = member.offset_data, member.size
-            else:
-                extents[name] = extents.get(member.linkname) if member.islnk() else None
             if member.isdir() or posixpath.basename(name).startswith(".") or not wanted(name):
                 continue
-            if fault := _fault(name, extent := extents[name]):
+            if fault := _fault(name, extent):
                 yield name, FileError(f"cannot read {name} in {path}: {fault}")
                 continue
             (offset, size), file = extent or (0, 0), seekable() if member.islnk() else shard.fileobj
@@ -61,6 +61,48 @@ def read_members(path: str, wanted: Callable[[str], bool]) -> Iterator[Encoded |
         # A compressed shard's checksum lies beyond the archive's end.
         while shard.fileobj.read(2**20):
             pass
+
+
+def read_member(path: str, name: str) -> bytes | None:
+    """Give one member, if the shard holds it. The first call goes through the whole shard, and later ones do not."""
+    with reading(path):
+        state = identity(path), signature(path)
+        extents, is_plain = _index(path, state)
+        if (extent := extents.get(name)) is None or _fault(name, extent):
+            return None
+        with open(path if is_plain else _unpacked(path, state).name, "rb") as file:
+            file.seek(extent[0])
+            return file.read(extent[1])
+
+
+@functools.lru_cache(maxsize=1024)
+def _index(path: str, state: object) -> tuple[dict[str, Extent | None], bool]:
+    with _open(path) as shard:
+        # Of two members with one name, the first is the one that has outputs.
+        extents = dict(reversed([(member.name, extent) for member, extent in _with_extents(shard)]))
+        return extents, isinstance(shard.fileobj, io.BufferedReader)
+
+
+@functools.lru_cache(maxsize=_MOST_UNPACKED)
+def _unpacked(path: str, state: object) -> Any:
+    """Give a plain copy of a compressed shard, which goes when the cache lets go of it."""
+    copy = tempfile.NamedTemporaryFile()  # noqa: SIM115
+    with _open(path) as shard:
+        shard.fileobj.seek(0)
+        shutil.copyfileobj(shard.fileobj, copy)
+    copy.flush()
+    return copy
+
+
+def _with_extents(shard: Any) -> Iterator[tuple[tarfile.TarInfo, Extent | None]]:
+    """Yield each member with where its content lies, which for a hard link is that of an earlier one."""
+    extents: dict[str, Extent | None] = {}
+    while (member := shard.next()) is not None:
+        if member.isreg() and not member.issparse():
+            extents[member.name] = member.offset_data, member.size
+        else:
+            extents[member.name] = extents.get(member.linkname) if member.islnk() else None
+        yield member, extents[member.name]
 
 
 class ShardWriter:
@@ -105,7 +147,7 @@ def _seekable(path: str) -> Iterator[Any]:
             yield unpacked
 
 
-def _fault(name: str, extent: tuple[int, int] | None) -> str | None:
+def _fault(name: str, extent: Extent | None) -> str | None:
     if extent is None:
         return "it is not a regular file"
     if extent[1] > MOST_MEMBER_BYTES:

@@ -54,11 +54,19 @@ def digest(*parts: object, length: int = 16) -> str:
 @functools.cache
 def code_digest(*parts: str) -> str:
     """Name the code in some of the package's folders and files. Comments, docstrings and layout do not count."""
-    code = hashlib.sha256()
-    for part in parts:
-        for path in [PACKAGE / part] if part.endswith(".py") else sorted((PACKAGE / part).rglob("*.py")):
-            code.update(ast.dump(_WithoutDocstrings().visit(ast.parse(path.read_bytes()))).encode())
-    return code.hexdigest()
+    paths = (path for part in parts for path in [PACKAGE / part, *sorted((PACKAGE / part).rglob("*.py"))])
+    sources = [path.read_bytes() for path in paths if path.suffix == ".py"]
+    # Parsing takes as long as a photo does, so its result is kept beside Python's own.
+    kept = PACKAGE / "__pycache__" / f"{digest(parts)}.digest"
+    text = hashlib.sha256(b"\0".join(sources)).hexdigest()
+    with contextlib.suppress(OSError, ValueError):
+        if re.fullmatch(f"{text} [0-9a-f]{{64}}", known := kept.read_text()):
+            return known.split()[1]
+    trees = (ast.dump(_WithoutDocstrings().visit(ast.parse(source))) for source in sources)
+    code = hashlib.sha256("".join(trees).encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        kept.write_text(f"{text} {code}")
+    return code
 
 
 class _WithoutDocstrings(ast.NodeTransformer):

@@ -27,11 +27,16 @@ class HubModel(NamedTuple):
 def fetch(model: HubModel) -> Path:
     """Give the path of a hub model's weights, downloading them only if they are not in the cache."""
     import huggingface_hub as hub
+    from huggingface_hub.constants import HF_HUB_CACHE
 
     repository, revision = model
-    cached = hub.try_to_load_from_cache(repository, _HUB_FILE, revision=revision)
-    if isinstance(cached, str):
-        return Path(cached)
+    # The hub's own lookup in this documented layout would import its whole HTTP client.
+    cached = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots", revision, _HUB_FILE)
+    if cached.is_file():
+        return cached
+    # A branch's name stands for a commit, which the cache remembers.
+    if isinstance(known := hub.try_to_load_from_cache(repository, _HUB_FILE, revision=revision), str):
+        return Path(known)
     try:
         # The download retries for minutes when the hub is out of reach; this request does not.
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, _HUB_FILE, revision=revision), timeout=_HUB_TIMEOUT_S)

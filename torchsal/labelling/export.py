@@ -10,8 +10,7 @@ from torchsal.batch.records import Record
 from torchsal.errors import FileError, OnError, TorchsalError
 from torchsal.io.finding import identity
 from torchsal.labelling.labels import Found, Labels, PhotoGoneError
-
-LONE_CLASS = "object"
+from torchsal.labelling.split import Split
 
 
 @dataclass
@@ -21,9 +20,10 @@ class Export:
     Args:
         labels: The records and their photos.
         on_error: Told of each record or photo that cannot be used.
-        min_confidence: Less confident photos are left out whole, unless a person has corrected them.
+        min_confidence: Less confident photos are left out whole, unless a person has accepted or corrected them.
         class_name: One class for all. By default each top-level folder is a class, as for ImageFolder.
         overwrite: Whether files that the user made or changed may be replaced. Inputs never are.
+        val: The share of each class to set aside for validation.
     """
 
     labels: Labels
@@ -31,6 +31,7 @@ class Export:
     min_confidence: float = 0
     class_name: str | None = None
     overwrite: bool = False
+    val: float = 0
 
     def __post_init__(self) -> None:
         self.inputs: set[tuple[int, int] | None] = set()
@@ -52,21 +53,29 @@ class Export:
         self.base = Path(os.path.commonpath(map(os.path.abspath, bases))) if bases else Path()
         """The folder that all the photos lie below."""
         self.corrections = Corrections(self.labels.folder, subfolders)
+        wanted = (record for record in self.labels.records(lambda *_: None) if self._is_wanted(record))
+        self.split = Split(self.labels.folder, self.val, ((self.class_of(r), r.stamp.content) for r in wanted))
 
     def __str__(self) -> str:
-        return f"{self.photos} photos, {self.objects} objects, {self.left_out} less confident photos left out"
+        counts = f"{self.photos} photos, {self.objects} objects, {self.left_out} less confident photos left out"
+        return counts + f", {self.rejected} rejected" * bool(self.rejected)
 
     def class_of(self, record: Record) -> str:
-        """Name a photo's class. A shard is no class, but a folder of shards is."""
-        folders = PurePosixPath(record.name).parts[:-1]
-        if record.shard is not None:
-            folders = PurePosixPath(record.shard).parts[:-1] + PurePosixPath(record.photo).parts[:-1]
-        return self.class_name or (folders[0] if folders else LONE_CLASS)
+        """Name a photo's class."""
+        return self.class_name or record.class_name
+
+    def side_of(self, record: Record) -> str:
+        """Give "train" or "val"."""
+        return self.split.side_of(record.stamp.content)
+
+    def verdict_of(self, record: Record) -> str | None:
+        """Say how a person left a photo, if one has seen it."""
+        return self.corrections.get(record.mirrored).verdict or ("corrected" if record.hints else None)
 
     def chosen(self) -> Iterator[Found]:
         """Yield the photos to export, and count them."""
-        self.photos = self.objects = self.left_out = self.failures = self.doubts = 0
-        for found in self.labels.with_photos(self._confident(), self.fail):
+        self.photos = self.objects = self.left_out = self.rejected = self.failures = self.doubts = 0
+        for found in self.labels.with_photos(self._wanted(), self.fail):
             self.photos, self.objects = self.photos + 1, self.objects + len(found.record.objects)
             yield found
 
@@ -83,15 +92,21 @@ class Export:
         if self.doubts and earlier.exists() and not self.overwrite:
             raise FileError(f"{earlier} stays as it was, because of these failures: mend them, or give --overwrite")
 
-    def _confident(self) -> Iterator[Record]:
+    def _is_wanted(self, record: Record) -> bool:
+        verdict = self.verdict_of(record)
+        return verdict != "rejected" if verdict else record.confidence >= self.min_confidence
+
+    def _wanted(self) -> Iterator[Record]:
         for record in self.labels.records(self.fail):
-            correction = self.corrections.of(record.mirrored)
-            if correction and not record.one_off and record.hints != correction.as_json():
+            correction = self.corrections.get(record.mirrored)
+            if correction.status == "rejected":
+                self.rejected += 1
+            elif any(correction) and not record.one_off and record.is_behind(correction.hints):
                 advice = "run torchsal detect with --save objects again"
                 self.fail(
                     record.name, FileError(f"the objects of {record.name} are older than its correction: {advice}")
                 )
-            elif correction or record.hints or record.confidence >= self.min_confidence:
+            elif self._is_wanted(record):
                 yield record
             else:
                 self.left_out += 1

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from torchsal.batch.notes import roots_of
 from torchsal.batch.records import Record, read_records
-from torchsal.batch.roots import roots_of
 from torchsal.errors import FileError, OnError
 from torchsal.io.decoding import reading
 from torchsal.io.finding import check_input, exists
-from torchsal.io.shards import SUFFIXES, read_members
+from torchsal.io.shards import SUFFIXES, read_member, read_members
 from torchsal.io.stamps import place_of, was_made_from
 
 
@@ -96,6 +96,16 @@ class Labels:
                 continue
             for record in waiting.values():
                 on_error(record.name, self._why_missing(record))
+
+    def find(self, record: Record) -> Found:
+        """Find one record's photo, in any order, or raise why it is missing."""
+        if record.shard is None and (found := next(self._find({record.photo: record}), None)):
+            return found
+        for location in self.locations(record) if record.shard is not None else ():
+            content = read_member(str(location.file), record.photo) if exists(location.file) else None
+            if content is not None and hashlib.sha256(content).hexdigest() == record.stamp.content:
+                return Found(record, location, content)
+        raise self._why_missing(record)
 
     def _find(self, waiting: dict[str, Record]) -> Iterator[Found]:
         """Take from the records of one file those whose photos are found."""

@@ -16,16 +16,15 @@ from torchsal.io.stripping import stripped
 from torchsal.io.writing import NOTES, check_output_file, locked
 from torchsal.labelling.export import Export
 from torchsal.labelling.labels import Found
-from torchsal.labelling.outlines import outlines
+from torchsal.labelling.outlines import polygon
 from torchsal.labelling.staging import MANIFEST, Staging
 
-_KIND, _SETTINGS, _IMAGES, _LABELS = "yolo-export", "data.yaml", "images/train/", "labels/train/"
-_POLYGON_TOLERANCE = 0.001
-"""As a share of the photo's longer side, and at least half a pixel."""
+_KIND, _SETTINGS, _REVIEWED = "yolo-export", "data.yaml", "reviewed.txt"
+_IMAGES, _LABELS = ("images/train/", "images/val/"), ("labels/train/", "labels/val/")
 
 
 def write_yolo(export: Export, folder: Path, polygons: bool) -> int:
-    """Write images/train, labels/train and data.yaml, and count the photos that stay as the user changed them."""
+    """Write images, labels and data.yaml, and count the photos that stay as the user changed them."""
 
     def guard(settings: Path) -> None:
         if not (export.overwrite or exists(folder / MANIFEST) or kind_of(settings) in (_KIND, "empty file")):
@@ -55,17 +54,18 @@ class _Dataset:
         has_images = (self.folder / "images").is_dir() and any(walk(self.folder / "images"))
         changed = [name for name in self.own if has_images and not export.overwrite and not staging.is_unchanged(name)]
         self.kept = {_sample_of(name) for name in changed}
-        is_edited = self.settings not in ("", _settings(self.earlier_classes))
+        is_edited = self.settings not in ("", *(_settings(self.earlier_classes, side) for side in ("train", "val")))
         self.keeps_settings = is_edited and not export.overwrite
         # Labels that stay, and those of a split, need their classes' numbers to stay too.
         self.classes = list(
             dict.fromkeys([*self.earlier_classes * bool(self.kept or self.keeps_settings), *export.classes])
         )
+        self.reviewed: list[str] = []
         self.numbers = {name: number for number, name in enumerate(self.classes)}
 
     def is_own(self, name: str) -> bool:
         """Say whether a file of the last export was torchsal's to write. 0.2.0 also listed the user's own photos."""
-        if not name.startswith((_IMAGES, _LABELS)) or identity(self.folder / name) in self.export.inputs:
+        if not name.startswith(_IMAGES + _LABELS) or identity(self.folder / name) in self.export.inputs:
             return False
         is_unproven = self.staging.classes is None and name.startswith(_IMAGES) and self.lies_among_photos(name)
         return not is_unproven
@@ -86,10 +86,14 @@ class _Dataset:
         settings = self.new_settings()
         if settings != self.settings:
             staging.add(_SETTINGS, settings.encode("utf-8", "surrogateescape"))
+        # This list is only ever made from the corrections, so a file of the user's under its name is not touched.
+        is_listed = not exists(self.folder / _REVIEWED) or staging.is_unchanged(_REVIEWED) or self.export.overwrite
+        if is_listed and (self.reviewed or _REVIEWED in staging.earlier):
+            staging.add(_REVIEWED, "".join(f"./{name}\n" for name in self.reviewed).encode("utf-8", "surrogateescape"))
         staging.written |= {name: staging.earlier[name] for name in self.own if _sample_of(name) in self.kept}
         # Ultralytics names its cache of the labels after the first one's folder.
         folders = {posixpath.dirname(name) for name in self.own | set(staging.written) if name.startswith(_LABELS)}
-        folders.add(posixpath.dirname(_LABELS))
+        folders.update(map(posixpath.dirname, _LABELS[: 1 + bool(self.export.val)]))
         staging.switch(
             [*(self.own - set(staging.written)), *(f"{os.path.splitext(folder)[0]}.cache" for folder in folders)],
             self.classes,
@@ -106,10 +110,16 @@ class _Dataset:
             return
         own_suffix = posixpath.splitext(record.photo)[1]
         is_apt = own_suffix.lower().replace("jpeg", "jpg") == suffix
-        files = {f"{_LABELS}{sample}.txt": "".join(self.line(record, each) for each in record.objects).encode()}
-        # A photo that lies in its place already is the user's original, and needs only its label.
-        if identity(self.folder / f"{_IMAGES}{sample}{own_suffix}") != identity(found.location.file):
-            files[f"{_IMAGES}{sample}{own_suffix if is_apt else suffix}"] = content
+        # A photo that lies in its place already is the user's original, and needs only its label, on its own side.
+        own = identity(found.location.file)
+        home = next(
+            (s for s in ("train", "val") if identity(self.folder / f"images/{s}/{sample}{own_suffix}") == own), None
+        )
+        side = home or self.export.side_of(record)
+        image = f"images/{side}/{sample}{own_suffix if is_apt or home else suffix}"
+        files = {f"labels/{side}/{sample}.txt": "".join(self.line(record, each) for each in record.objects).encode()}
+        files |= {} if home else {image: content}
+        self.reviewed += [image] * bool(self.export.verdict_of(record))
         for name, content in files.items():
             if name not in self.own and exists(path := self.folder / name, "write"):
                 if identity(path) in self.export.inputs or (name.startswith(_IMAGES) and self.lies_among_photos(name)):
@@ -122,23 +132,25 @@ class _Dataset:
         left, top, right, bottom = found["box"]
         points: Any = [((left + right) / 2, (top + bottom) / 2), (right - left, bottom - top)]
         if self.polygons:
-            points = outlines(found, max(_POLYGON_TOLERANCE * max(record.width, record.height), 0.5))[0]
+            points = polygon(found, (record.width, record.height), holes=False)
         shares = (min(max(share, 0), 1) for x, y in points for share in (x / record.width, y / record.height))
         return f"{self.numbers[self.export.class_of(record)]} {' '.join(f'{share:.6f}' for share in shares)}\n"
 
     def new_settings(self) -> str:
-        """Give data.yaml. In one that the user has edited, only the classes change."""
+        """Give data.yaml. In one that the user has edited, only the classes change, and a `val` that was never set."""
+        has_val = any(name.startswith(_LABELS[1]) for name in self.staging.written)
         if not self.keeps_settings:
-            return _settings(self.classes)
+            return _settings(self.classes, "val" if has_val else "train")
         if self.classes != self.earlier_classes and _names(self.earlier_classes) not in self.settings:
             added = ", ".join(self.classes[len(self.earlier_classes) :])
             raise FileError(f"{self.folder / _SETTINGS} has edited names, and lacks {added}: --overwrite replaces it")
-        return self.settings.replace(_names(self.earlier_classes), _names(self.classes))
+        settings = re.sub(r"(?m)^val: images/train$", "val: images/val", self.settings) if has_val else self.settings
+        return settings.replace(_names(self.earlier_classes), _names(self.classes))
 
 
-def _settings(classes: list[str]) -> str:
+def _settings(classes: list[str], val: str) -> str:
     """With no `path`, the folders are relative to this file."""
-    return f"# {Stamp(_KIND)}\ntrain: images/train\nval: images/train\n{_names(classes)}"
+    return f"# {Stamp(_KIND)}\ntrain: images/train\nval: images/{val}\n{_names(classes)}"
 
 
 def _names(classes: list[str]) -> str:

@@ -64,14 +64,15 @@ class Detector(nn.Module):
 
     def upsample(self, scores: Tensor, guide: Tensor) -> Tensor:
         """Enlarge scores along the edges of (B, 3, H, W) uint8 photos."""
-        return guided_upsample(scores, guide.to(scores.device))
+        return guided_upsample(scores, guide)
 
     def set_precision(self, device: torch.device) -> None:
         """Take the precision that suits the device that the network is on."""
         if self.backbone is not None:
             self.backbone.set_precision(self.settings.precision, self.settings.compile)
 
-    def sharpen(self, scores: Tensor) -> Tensor:
+    @staticmethod
+    def sharpen(scores: Tensor) -> Tensor:
         """Turn scores, at any size, into saliency in [0, 1]. It may write over them."""
         return scores.clamp_(0, 1)
 

@@ -93,6 +93,11 @@ def draw_hints(
     return hints[None, None]
 
 
+def split_hints(hints: Tensor) -> Tensor:
+    """Turn (B, 1, H, W) signed hints into (B, 2, H, W), for the object and for the background."""
+    return torch.cat([hints, -hints], dim=1).clamp(0, 1)
+
+
 def hinted_box(hints: Tensor) -> Tensor:
     """Give the (B, 4) box, as fractions, outside which (B, 1, h, w) signed hints mark everything as background."""
     return enclose((hints > -1).float())

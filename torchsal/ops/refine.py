@@ -46,6 +46,17 @@ def dilate(images: Tensor, radius: int) -> Tensor:
     return images
 
 
+def solve_3x3(matrices: Tensor, vectors: Tensor, dim: int) -> Tensor:
+    """Solve symmetric systems by Cramer's rule, since the batched solver synchronises on CUDA, and MPS lacks it.
+
+    The vectors' three values lie along `dim`, where the matrices have two dimensions of three.
+    """
+    dim %= vectors.ndim
+    adjugate = torch.linalg.cross(matrices.roll(-1, dim), matrices.roll(-2, dim), dim=dim + 1)
+    determinant = (matrices.select(dim, 0) * adjugate.select(dim, 0)).sum(dim, keepdim=True)
+    return (adjugate * vectors.unsqueeze(dim)).sum(dim + 1) / determinant
+
+
 def _gaussian(sigma: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     radius = math.ceil(3 * sigma)
     return (torch.arange(-radius, radius + 1, dtype=dtype, device=device).square() / (-2 * sigma**2)).softmax(0)
@@ -127,10 +138,7 @@ def guided_upsample(maps: Tensor, photos: Tensor, window: int = 3, epsilon: floa
     covariance = (mean((small[:, :, None] * small[:, None]).flatten(1, 2))).unflatten(1, (3, 3))
     covariance = covariance - colour[:, :, None] * colour[:, None]
     covariance = covariance + epsilon * torch.eye(3, device=maps.device)[:, :, None, None]
-    # Cramer's rule, since the batched solver synchronises on CUDA.
-    adjugate = torch.linalg.cross(covariance.roll(-1, 1), covariance.roll(-2, 1), dim=2)
-    determinant = (covariance[:, 0] * adjugate[:, 0]).sum(1, keepdim=True)
-    slopes = (adjugate * (mean(small * maps) - colour * level)[:, None]).sum(2) / determinant
+    slopes = solve_3x3(covariance, mean(small * maps) - colour * level, 1)
     offset = level - (slopes * colour).sum(1, keepdim=True)
 
     size = photos.shape[2], photos.shape[3]

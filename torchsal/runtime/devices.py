@@ -4,11 +4,13 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from torchsal.errors import TorchsalError, UsageError, require
 
@@ -69,6 +71,20 @@ def ignoring_default_device[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     return guarded
 
 
+@contextlib.contextmanager
+def without_weights() -> Iterator[None]:
+    """Build modules that hold no memory, for weights that are loaded next."""
+    with torch.device("meta"), _WithoutInit():
+        yield
+
+
+class _WithoutInit(TorchFunctionMode):
+    """Even on the meta device, drawing random weights imports torch's symbolic shapes, which takes half a second."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return kwargs["tensor"] if getattr(func, "__module__", None) == "torch.nn.init" else func(*args, **kwargs or {})
+
+
 def _require_kernels(device: torch.device) -> None:
     """Binaries run on their own major version, from their minor one up. PTX runs on any later GPU."""
     major, minor = torch.cuda.get_device_capability(device)
@@ -83,11 +99,13 @@ def _require_kernels(device: torch.device) -> None:
 
 
 def send(parts: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Join tensors into one batch on a device. A copy overlaps with the device's work only from pinned memory."""
+    """Join images into one batch on a device. A copy overlaps with the device's work only from pinned memory."""
     if not all(part.is_cpu for part in parts):
         return torch.cat([part.to(device) for part in parts])
     is_cuda = device.type == "cuda"
-    return _joined_on_host(parts, pinned=is_cuda).to(device, non_blocking=is_cuda)
+    # Decoders give the channels last, so in that order a plain copy joins them.
+    joined = _joined_on_host([part.permute(0, 2, 3, 1) for part in parts], pinned=is_cuda)
+    return joined.to(device, non_blocking=is_cuda).permute(0, 3, 1, 2)
 
 
 def fetch_later(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:

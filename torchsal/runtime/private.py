@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchsal.runtime.devices import without_weights
+
 # Kept apart from the modules, because packed tensors neither pickle nor copy.
 _PACKED: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 # VGG's padding, stride, dilation and groups.
@@ -88,10 +90,11 @@ def _kernel_works(kernel: Callable[[Any, Tensor], Tensor], dtype: torch.dtype) -
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False
     with torch.inference_mode(False), torch.no_grad():
-        form: Any = {"device": "meta", "dtype": dtype}
-        layer = PackedLinear(8, 8, **form) if kernel in (_linear, _int8_linear) else nn.Conv2d(8, 8, 3, **form)
-        for parameter in layer.to_empty(device="cpu").parameters():
-            parameter.fill_(1)
+        is_linear = kernel in (_linear, _int8_linear)
+        with without_weights():
+            layer = PackedLinear(8, 8, dtype=dtype) if is_linear else nn.Conv2d(8, 8, 3, dtype=dtype)
+        ones = {name: torch.ones(p.shape, dtype=dtype, device="cpu") for name, p in layer.named_parameters()}
+        layer.load_state_dict(ones, assign=True)
         try:
             kernel(layer, torch.ones(1, 8, 8, 8, dtype=dtype, device="cpu"))
         except AttributeError, RuntimeError, TypeError:

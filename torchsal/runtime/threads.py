@@ -12,15 +12,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
+import psutil
 import torch
 
 from torchsal.errors import require
 
-MOST_BYTES = 400_000_000
-"""What one queue may hold."""
+_BYTES_A_WORKER, _SHARE_OF_MEMORY = 300_000_000, 1 / 12
+"""What one queue may hold: enough to keep each worker busy with 24 MP photos, if the machine has the memory."""
 _MOST_BY_DEFAULT = 16
 _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = ("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+_MEMORY_FILES = "memory.max", "memory/memory.limit_in_bytes"
 
 
 def usable_cores() -> int:
@@ -32,6 +34,15 @@ def usable_cores() -> int:
             quota, period = (int(word) for name in names for word in (_CGROUP / name).read_text().split())
             cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+
+
+def usable_memory() -> int:
+    """Give this process's share of the bytes that the machine, or its container's limit, allows."""
+    memory = psutil.virtual_memory().total
+    for name in _MEMORY_FILES:
+        with contextlib.suppress(OSError, ValueError):
+            memory = min(memory, int((_CGROUP / name).read_text()))
+    return memory // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def release_freed_memory() -> None:
@@ -50,6 +61,7 @@ class Workers:
     def __init__(self, count: int | None = None) -> None:
         require(count is None or count > 0, f"the number of workers must be positive, not {count}")
         self.count = count or min(usable_cores(), _MOST_BY_DEFAULT)
+        self.most_bytes = int(min(self.count * _BYTES_A_WORKER, usable_memory() * _SHARE_OF_MEMORY))
         self._pool = ThreadPoolExecutor(self.count, thread_name_prefix="torchsal")
 
     def __enter__(self) -> Self:
@@ -81,13 +93,13 @@ class Workers:
             function: Runs in the threads.
             items: Drawn lazily, in the caller's thread.
             ahead: How many items may be queued, if more than two for each thread.
-            weigh: Gives the bytes that an item takes. The queue holds `MOST_BYTES` at most, or else one item.
+            weigh: Gives the bytes that an item takes. The queue holds `most_bytes` at most, or else one item.
         """
         queue: deque[tuple[Future[R], int]] = deque()
         held, most = 0, max(ahead, 2 * self.count)
         for item in items:
             weight = weigh(item)
-            while queue and (len(queue) >= most or held + weight > MOST_BYTES):
+            while queue and (len(queue) >= most or held + weight > self.most_bytes):
                 # Waking for each result costs more than handing it over, so wait for all that the threads can spare.
                 if not queue[0][0].done() and len(queue) > 2 * self.count:
                     queue[len(queue) // 2 - self.count][0].exception()

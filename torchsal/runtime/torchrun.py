@@ -2,9 +2,11 @@
 
 import contextlib
 import datetime
+import itertools
 import json
 import os
 import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.distributed import DistError
@@ -15,9 +17,10 @@ _PATIENCE = datetime.timedelta(days=20)
 _PIECE = 4_000_000
 
 
-def own_share[T](items: list[T]) -> list[T]:
-    """Take this process's part of a list that every process holds in the same order."""
-    return items[int(os.environ["RANK"]) :: int(os.environ["WORLD_SIZE"])] if _launched() else items
+def own_share[T](items: Iterable[T]) -> Iterator[T]:
+    """Take this process's part of what every process holds in the same order."""
+    first, step = (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if _launched() else (0, 1)
+    return itertools.islice(items, first, None, step)
 
 
 def gather(result: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from torchvision import tv_tensors
 
 from torchsal.errors import UsageError
 from torchsal.inference.models import cached_predictor
-from torchsal.inference.photos import predict_one
+from torchsal.inference.photos import predict_map
 from torchsal.inference.predictor import Predictor
 from torchsal.methods import Options
 from torchsal.runtime.devices import ignoring_default_device
@@ -70,7 +70,7 @@ class AddSaliency(nn.Module):
         if isinstance(image, Image.Image):
             # As an array, because later transforms see the pixels as stored, whatever the EXIF orientation.
             image = np.asarray(image if image.mode in ("RGB", "L", "I;16", "F") else image.convert("RGBA"))
-        return with_map(sample, predict_one(self.model, _CPU, image).saliency.to(device))
+        return with_map(sample, predict_map(self.model, _CPU, image).to(device))
 
 
 def _for_worker(transform: AddSaliency) -> tuple[Any, ...]:

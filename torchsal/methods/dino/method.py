@@ -15,6 +15,7 @@ from torchsal.methods.dino.ranking import rank_patches, refine
 from torchsal.methods.learned import LearnedDetector, LearnedSettings
 from torchsal.methods.prior import find_prior
 from torchsal.ops.resample import crop, enclose, resize, uncrop, window_around
+from torchsal.runtime.devices import without_weights
 
 # These were tuned on the tuning set.
 BORDER_POWER = 1.2, -2.5, 0.25
@@ -70,7 +71,7 @@ class Dino(LearnedDetector):
         prior = find_prior(settings.prior, "dino")
         if prior.layout != {"blocks": DEPTHS}:
             raise prior.refusal(f"it was fitted with other blocks, {prior.layout}, than this method's {DEPTHS}")
-        with torch.device("meta"):
+        with without_weights():
             head = Heads()
         super().__init__(settings, DinoKeys((settings.glance_size, settings.look_size), settings.weights), head, prior)
 
@@ -114,7 +115,8 @@ class Dino(LearnedDetector):
         scale = min(math.sqrt(MOST_GUIDE_PIXELS / (size[0] * size[1])), 1)
         return max(int(size[0] * scale), 1), max(int(size[1] * scale), 1)
 
-    def sharpen(self, scores: Tensor) -> Tensor:
+    @staticmethod
+    def sharpen(scores: Tensor) -> Tensor:
         """Pass scores through a sigmoid about 0.5."""
         logits = scores.sub_(0.5).mul_(STEEPNESS)
         logits.sub_((logits - KNEE).clamp_(min=0), alpha=FLATTENING)

@@ -24,6 +24,7 @@ from torchsal.ops.confidence import estimate_iou
 from torchsal.ops.graph import as_grid
 from torchsal.ops.hints import Prompts
 from torchsal.ops.resample import resize
+from torchsal.runtime.devices import without_weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +91,7 @@ class SaliencyNetwork(LearnedDetector, Refining):
         prior, always_crops = find_prior(settings.prior, "dinov2"), isinstance(settings, FineDinoV2Settings)
         layout, crop_size = Layout.of(prior), getattr(settings, "look_size", settings.glance_size)
         backbone = DinoV2Tokens((settings.glance_size, crop_size), settings.weights, layout.architecture)
-        with torch.device("meta"):
+        with without_weights():
             head, clicks = Head(layout), ClickDecoder()
         super().__init__(settings, backbone, head, prior, always_crops)
         self.take_refiner(prior)
@@ -142,7 +143,10 @@ class SaliencyNetwork(LearnedDetector, Refining):
 
     def forward(self, images: Tensor, hints: Tensor | None = None, labels: Tensor | None = None) -> Output:
         """Run one whole pass."""
-        features = self.encode(images)
+        return self.from_features(self.encode(images), hints)
+
+    def from_features(self, features: Features, hints: Tensor | None = None) -> Output:
+        """Run the rest of a pass, after `encode`."""
         logits, confidence = self.decode(features, hints)
         probs, scores = logits.sigmoid(), self.refine(features, logits)
         return Output(scores, probs, confidence, self.name_steps(features) | {"probability": probs, "refined": scores})

@@ -13,6 +13,7 @@ from torchsal.methods.dinov2.refiner import GUIDE_SCALE, MAX_LOGIT, WORKING_SIZE
 from torchsal.methods.prior import Prior, digest_of
 from torchsal.ops.refine import blur
 from torchsal.ops.resample import resize
+from torchsal.runtime.devices import without_weights
 
 GAIN = 1.5
 """The refiner hedges where the head is in doubt, so its logits are scaled up by this. Tuned for the mean error."""
@@ -27,7 +28,7 @@ class Refining(Detector):
 
     def take_refiner(self, prior: Prior) -> None:
         """Load a prior's refiner."""
-        with torch.device("meta"):
+        with without_weights():
             self.refiner = Refiner()
         prior.load_into(self.refiner, prior.refiner)
         self.refiner_digest = digest_of(prior.refiner)
@@ -47,12 +48,12 @@ class Refining(Detector):
         return (GUIDE_SCALE * self.settings.working_size,) * 2
 
     def upsample(self, scores: Tensor, guide: Tensor) -> Tensor:
-        """Run the refiner a second time, on its own device."""
-        device = self.refiner.out.weight.device
-        images, logits = stretch_contrast(guide.to(device) / 255), (scores.to(device) - 0.5) * (2 * MAX_LOGIT)
-        return as_scores(self.refiner.at_any_size(images, logits, later_pass=True)).to(scores.device)
+        """Run the refiner a second time."""
+        images, logits = stretch_contrast(guide.contiguous() / 255), (scores - 0.5) * (2 * MAX_LOGIT)
+        return as_scores(self.refiner.at_any_size(images, logits, later_pass=True))
 
-    def sharpen(self, scores: Tensor) -> Tensor:
+    @staticmethod
+    def sharpen(scores: Tensor) -> Tensor:
         """Turn scores into alpha, and make zero of what would be saved as zero."""
         return F.threshold(scores.sub_(0.5).mul_(2 * MAX_LOGIT * GAIN).sigmoid_(), 0.5 / 255, 0, inplace=True)
 
