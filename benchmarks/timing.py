@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 from torchsal.batch.destination import Destination
+from torchsal.batch.plan import Plan
 from torchsal.batch.rendering import Style
 from torchsal.batch.run import Run
 from torchsal.runtime.progress import Reporter
@@ -59,7 +60,7 @@ def run_python(*arguments):
 
 def save_outputs(model, device, inputs, output, kind, batch_size=None):
     """Run the command's own loop, with no start-up."""
-    Run([inputs], Destination(output, [kind], Style(), False), Reporter(quiet=True)).finish(
+    Run(Plan([inputs], Destination(output, [kind], Style(), False)), Reporter(quiet=True)).finish(
         model.predictor, device, batch_size
     )
 

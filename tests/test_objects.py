@@ -11,16 +11,21 @@ import scipy.stats
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torchvision.ops import masks_to_boxes
 
 import torchsal
 from tests.helpers import BLUE, RED, SAMPLES, YELLOW, as_pil, iou, one_line, read_png, same, scene, seeded
 from torchsal.inference.objects import objects_in
-from torchsal.inference.photos import Result
+from torchsal.inference.results import Result
 from torchsal.ops.hints import connected_to
 from torchsal.ops.resample import resize
 
 TWO, (LEFT, RIGHT) = scene((42, 60, 22, RED), (118, 60, 22, BLUE))
+
+
+def as_result(saliency, confidence):
+    return Result(Image.fromarray((saliency.float() * 255).round().byte().numpy()), confidence)
 
 
 def blobs(seed, cut=0.55):
@@ -30,7 +35,7 @@ def blobs(seed, cut=0.55):
 @given(st.integers(0, 999), st.sampled_from([-1, 0.3, 0.55, 0.8]))
 def test_boxes_areas_and_codes_are_those_of_the_masks(seed, cut):
     mask = blobs(seed, cut)[0, 0]
-    for found in objects_in(Result(mask.float(), 1.0, None)).objects:
+    for found in objects_in(as_result(mask, 1.0)).objects:
         assert found.box == tuple(masks_to_boxes(found.mask[None])[0] + torch.tensor([0, 0, 1, 1]))
         assert found.area == found.mask.sum() and mask[found.mask].all()
         assert found.segmentation["counts"].encode() == pycocotools.mask.encode(np.asfortranarray(found.mask))["counts"]
@@ -45,7 +50,7 @@ def test_flooding_finds_scipys_regions(seed):
 
 def test_objects_come_best_first_without_specks():
     _, discs = scene((30, 30, 12, RED), (100, 70, 30, RED), (150, 10, 2, RED))
-    confidence, objects = objects_in(Result(sum(discs).float(), 0.8, None))
+    confidence, objects = objects_in(as_result(sum(discs), 0.8))
     assert [found.area for found in objects] == [discs[1].sum(), discs[0].sum()]
     assert confidence == 0.8 and 0.8 >= objects[0].score > objects[1].score > 0
 

@@ -134,7 +134,7 @@ def test_workers_take_one_core_each_and_leave_other_threads_theirs(request):
 def test_a_queue_is_bounded_in_bytes():
     drawn = itertools.count()
     with Workers(8) as workers:
-        results = workers.map(str, drawn, weigh=lambda _: threads.MOST_BYTES // 3)
+        results = workers.map(str, drawn, weigh=lambda _: workers.most_bytes // 3)
         assert next(results) == "0" and next(drawn) == 4
 
 

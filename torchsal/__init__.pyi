@@ -3,6 +3,7 @@ from . import methods as methods
 from . import metrics as metrics
 from . import transforms as transforms
 from .batch.many import detect_all as detect_all
+from .batch.videos import detect_video as detect_video
 from .errors import TorchsalError as TorchsalError
 from .evaluation.folders import evaluate as evaluate
 from .explanation import explain as explain

@@ -10,6 +10,7 @@ from torchsal.batch.inputs import is_list
 from torchsal.batch.rendering import KINDS, Style
 from torchsal.errors import check_choice, require
 from torchsal.inference.cutouts import as_colour
+from torchsal.io.clips import is_clip
 from torchsal.io.encoding import Format
 from torchsal.io.finding import check_input, has_image_suffix
 from torchsal.io.shards import is_shard
@@ -28,6 +29,7 @@ def choose_destination(
     background: str | None,
     margin: float | None,
     overwrite: bool,
+    is_sequence: bool = False,
 ) -> Destination:
     """Check the options of the same names. An output that is named as a file is one, and a margin asks for a crop."""
     for_cutouts = background is not None or margin is not None
@@ -37,9 +39,17 @@ def choose_destination(
     require("cutout" in kinds or not for_cutouts, "--background and --crop are for cutouts: add --save cutout")
     require(0 <= threshold <= 1, f"--threshold must be from 0 to 1, not {threshold}")
     folder, file_name, suffix = Path(output), None, os.path.splitext(output)[1].lower()
-    if (has_image_suffix(output) or suffix in _OTHER_FILES) and not folder.is_dir():
+    if is_clip(output) and not folder.is_dir():
+        require(suffix in (".mp4", ".webm"), f"cannot write {suffix} files: give .mp4 or .webm, {_ADVICE}")
+        is_one_clip = len(inputs) == 1 and (is_sequence or is_clip(inputs[0]))
+        require(is_one_clip, f"{output} holds one video: give one clip, {_ADVICE}")
+        require(kinds in (["overlay"], ["cutout"]), f"{output} holds one video: give --save overlay or --save cutout")
+        require(background is None or suffix == ".mp4", "--background gives an .mp4 file")
+        folder, file_name = folder.parent, folder.name
+    elif (has_image_suffix(output) or suffix in _OTHER_FILES) and not folder.is_dir():
         require(suffix in _FORMAT_OF, f"cannot write {suffix} files: give {', '.join(_FORMAT_OF)}, {_ADVICE}")
         is_photo = len(inputs) == 1 and not (os.path.isdir(inputs[0]) or is_list(inputs[0]) or is_shard(inputs[0]))
+        is_photo &= not is_sequence and not is_clip(inputs[0])
         require(is_photo, f"{output} holds one picture: give one photo, {_ADVICE}")
         check_input(inputs[0], "file")
         require(

@@ -101,11 +101,9 @@ class _File:
         if self.texts == before[1]:
             return
         try:
-            with new_file(self.path, lambda _: None) as file:
+            # Unlike a map, this cannot be made again.
+            with new_file(self.path, lambda _: None, durable=True) as file:
                 file.write("".join(self.texts[key] for key in sorted(self.texts)).encode())
-                file.flush()
-                # Unlike a map, this cannot be made again after a power cut.
-                os.fsync(file.fileno())
         except BaseException:
             self.lines, self.texts = before
             raise

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torchsal.errors import FileError, OnError, raise_error
+from torchsal.io.clips import is_clip
 from torchsal.io.decoding import is_common_image
 from torchsal.io.finding import exists, has_image_suffix, identity, walk
 from torchsal.io.shards import is_shard
@@ -44,6 +45,8 @@ class Finder:
     """The folder that results go to, which is not searched."""
     on_error: OnError = raise_error
     """Told of each input that is missing or holds no image."""
+    clips: Literal["never", "alone", "always"] = "never"
+    """When a folder's video files are taken: "alone" is where it holds no photo."""
     passed_over: Counter[str] = field(default_factory=Counter)
     """The files in folders that are not images, by suffix."""
     own_outputs: int = 0
@@ -92,6 +95,9 @@ class Finder:
             if self._may_be_photo(source.path):
                 is_photo = has_image_suffix(name) or is_common_image(source.path)
                 (photos if is_photo else shards if is_shard(name) else others).append(source)
+        if self.clips == "always" or (self.clips == "alone" and not photos and not shards):
+            photos += [source for source in others if is_clip(source.name)]
+            others = [source for source in others if not is_clip(source.name)]
         # An archive among photos is most likely their backup.
         self.passed_over.update(os.path.splitext(s.name)[1].lower() for s in others + (shards if photos else []))
         return photos or shards

@@ -15,7 +15,7 @@ from torchsal.io.encoding import Format, encode
 from torchsal.io.stamps import KEY, Stamp
 
 _OVERLAY_COLOUR = 255, 32, 64
-_WHITE = 255, 255, 255
+WHITE = 255, 255, 255
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def draw_overlay(result: Result, style: Style) -> Image.Image:
 def draw_cutout(result: Result, style: Style) -> Image.Image:
     """Give the object alone. A JPEG has no transparency, so its background is white unless one is named."""
     return cut_out(
-        result, style.threshold, style.background or (_WHITE if style.format == "jpg" else None), style.margin
+        result, style.threshold, style.background or (WHITE if style.format == "jpg" else None), style.margin
     )
 
 

@@ -13,30 +13,27 @@ import torch
 
 from torchsal.batch import upkeep
 from torchsal.batch.acceptance import Acceptance
+from torchsal.batch.clip_outputs import ClipOutputs
+from torchsal.batch.clip_sources import Clip, FrameFolder
 from torchsal.batch.corrections import FILE_NAME, Corrections
-from torchsal.batch.destination import Destination
-from torchsal.batch.hint_files import HintsByName, hints_for
-from torchsal.batch.inputs import Finder
-from torchsal.batch.naming import Job, name_outputs
+from torchsal.batch.naming import Job
 from torchsal.batch.notes import remember_making, remember_roots
-from torchsal.batch.own_masks import pair_masks
 from torchsal.batch.packed import Packed
+from torchsal.batch.plan import Plan
 from torchsal.batch.records import ENDING, records_in
 from torchsal.batch.shard_outputs import write_shard
 from torchsal.batch.summary import Report, Summary
 from torchsal.batch.tasks import Saving, SavingFile
-from torchsal.errors import FileError, TorchsalError, require
-from torchsal.inference.hints import Hints
+from torchsal.errors import FileError, TorchsalError, UsageError, require
 from torchsal.inference.predictor import Predictor
 from torchsal.inference.stream import Task, stream
+from torchsal.inference.video import Choice, VideoPredictor
 from torchsal.io.decoding import reading
 from torchsal.io.shards import is_shard, shard_stem
 from torchsal.io.stamps import was_made_from
 from torchsal.io.text import name_key
-from torchsal.io.truth import MaskKind
 from torchsal.io.writing import (
     NOTES,
-    check_writable,
     clear_partials,
     is_disk_full,
 )
@@ -49,70 +46,39 @@ Through = Callable[..., Iterator[Any]]
 
 
 class Run:
-    """One pass over the inputs. Building it finds and names the files, so mistakes show before a model loads.
+    """One pass over a plan, or under torchrun over this process's share of it.
 
     Args:
-        inputs: Image files, shards, folders, and text files with one path to a line.
-        destination: Where the outputs go, and which.
+        plan: What to work on.
         reporter: Shows progress and failures.
-        hints: A file of hints, which join the folder's corrections; or hints for the only photo, for this run alone.
         report: A file to list the failures in.
-        masks: A folder of masks to refine in place of detecting anything, and how to read them.
     """
 
-    def __init__(
-        self,
-        inputs: Sequence[str | Path],
-        destination: Destination,
-        reporter: Reporter,
-        hints: Path | Hints | None = None,
-        report: Path | None = None,
-        masks: tuple[Path, MaskKind] | None = None,
-    ) -> None:
-        self.destination, self.reporter, self.summary = destination, reporter, Summary()
-        kept = [*inputs, destination.folder / FILE_NAME, *([hints] if isinstance(hints, Path) else [])]
-        self.report = None if report is None else Report(report, destination.overwrite, kept)
+    def __init__(self, plan: Plan, reporter: Reporter, report: Report | None = None) -> None:
+        self.plan, self.reporter, self.report, self.summary = plan, reporter, report, Summary()
+        self.destination, self.one_off, self.masks = plan.destination, plan.one_off, plan.masks
+        self.jobs, self.clips = Packed(own_share(plan.jobs)), list(own_share(plan.clips))
         self.corrections: Corrections | None = None
-        self.unplanned: list[tuple[str, TorchsalError]] = []
-
-        def defer(path: str, error: TorchsalError) -> None:
-            self.unplanned.append((path, error))
-
-        finder = Finder(None if destination.file_name else destination.folder, defer)
-        sources = finder.find(inputs)
-        self.one_off = hints if isinstance(hints, Hints) else None
-        is_one = len(sources) == 1 and not is_shard(sources[0].name)
-        require(is_one or not self.one_off, "--click and --box are for one photo: give --hints a file for several")
-        self.new_hints: HintsByName = hints_for(sources, hints, defer) if isinstance(hints, Path) else {}
-        if destination.file_name and self.new_hints:
-            # A single file has no folder of its own to keep corrections in.
-            self.one_off, self.new_hints = self.new_hints[sources[0].name].hints, {}
-        self.masks = {} if masks is None else pair_masks(sources, *masks, defer)
-        destination.protect([*(source.path for source in sources), *(mask.path for mask in self.masks.values())])
-        sources = list(self.masks) or sources
-        failed = {path for path, _ in self.unplanned}
-        named = name_outputs(sources, list(destination.endings.values()), defer)
-        self.all_jobs = Packed(job for job in named if job.source.path not in failed)
-        self.jobs, self.notices = Packed(own_share(self.all_jobs)), list(self._notices(finder, named))
-        check_writable(destination.folder)
 
     def finish(
         self, predictor: Predictor, device: torch.device, batch_size: int | None = None, workers: int | None = None
     ) -> Summary | None:
         """Do all that is not done yet. Under torchrun, only the first process gets a summary: that of all."""
-        if self.one_off or any(line.hints for line in self.new_hints.values()):
+        if self.one_off or any(line.hints for line in self.plan.new_hints.values()):
             predictor.require_hints()
-        self.reporter.say(f"{predictor.name} on {device} in {predictor.precision}, files: {len(self.jobs)}")
+        self.reporter.say(
+            f"{predictor.name} on {device} in {predictor.precision}, files: {len(self.jobs) + len(self.clips)}"
+        )
         self.destination.follow(predictor.recipe())
         self.tidy(predictor)
-        is_corrected = any(map(self.hints_of, self.all_jobs))
+        is_corrected = any(map(self.hints_of, self.plan.jobs))
         require(
             "hints" in predictor.takes or not is_corrected,
             f"{predictor.name} takes no hints, so it would undo {FILE_NAME}: choose another method or folder",
         )
-        for path, error in own_share(self.unplanned):
+        for path, error in own_share(self.plan.failures):
             self.fail(path, error)
-        for notice in own_share(self.notices):
+        for notice in own_share(self.plan.notices):
             self.reporter.say(notice)
         with Workers(workers) as pool:
 
@@ -121,6 +87,8 @@ class Run:
 
             self.do(self.outstanding(self.jobs, pool), through)
             self.catch_up(through, pool)
+            for clip in self.clips:
+                self.write_clip(clip, VideoPredictor(predictor, device, pool))
 
         if (summary := self.summary.of_all_processes()) and self.report:
             self.report.write(summary)
@@ -154,7 +122,10 @@ class Run:
 
     def tidy(self, predictor: Predictor) -> None:
         """Store new corrections, let those and the outputs follow renamed photos, and clear what is left over."""
-        folder, subfolders = self.destination.folder, {os.path.dirname(job.stem) for job in self.all_jobs}
+        folder, subfolders = (
+            self.destination.folder,
+            {os.path.dirname(job.stem) for jobs in (self.plan.jobs, self.plan.clips) for job in jobs},
+        )
         for subfolder in subfolders:
             clear_partials(folder / subfolder)
         if self.destination.file_name:
@@ -164,15 +135,16 @@ class Run:
         saves_objects = "objects" in self.destination.endings
         has_objects = saves_objects or os.path.isdir(folder / NOTES)
         if has_objects:
-            upkeep.adopt_recorded_hints(self.corrections, lambda *failure: self.unplanned.append(failure))
-        former_names = upkeep.follow_renamed_photos(self.corrections, self.all_jobs)
-        self.corrections.update(self.new_hints)
+            upkeep.adopt_recorded_hints(self.corrections, self.plan.fail)
+        former_names = upkeep.follow_renamed_photos(self.corrections, self.plan.jobs)
+        self.corrections.update(self.plan.new_hints)
         self.move_outputs()
-        if has_objects and (count := upkeep.clear_orphans(folder, self.all_jobs)):
+        if has_objects and (count := upkeep.clear_orphans(folder, self.plan.jobs)):
             self.reporter.say(f"removed the objects of {count} photos that are gone")
         upkeep.forget_former_names(self.corrections, former_names)
         if saves_objects:
             remember_roots(folder, (job.source for job in self.jobs))
+            remember_roots(folder, (clip.source for clip in self.clips if isinstance(clip, FrameFolder)))
         if has_objects and not self.one_off:
             remember_making(folder, self.destination.endings, predictor, self.destination.style)
 
@@ -249,6 +221,23 @@ class Run:
             self.summary = before
             self.fail(job.source.path, error)
 
+    def write_clip(self, clip: Clip, video: VideoPredictor) -> None:
+        """Write one clip's outputs, unless they are up to date. Its correction is on its first frame."""
+        hints = self.hints_of(Job(clip.source, clip.stem))
+        try:
+            outputs = ClipOutputs(
+                clip, self.destination, hints and Choice(hints, self.plan.clip_options.frame), self.corrections
+            )
+            if not outputs.kinds:
+                self.summary.skipped += 1
+                return
+            outputs.write(video, self.reporter)
+            self.summary.done += 1
+            self.summary.replaced += outputs.replaces
+        except TorchsalError as error:
+            named = UsageError(f"{clip.source.path}: {error}") if isinstance(error, UsageError) else error
+            self.fail(clip.source.path, named)
+
     def count(self, task: Saving) -> None:
         """Count a finished photo."""
         if task.error is not None:
@@ -264,18 +253,6 @@ class Run:
             raise error
         self.reporter.error(error)
         self.summary.failures.append({"path": path, "error": str(error)})
-
-    def _notices(self, finder: Finder, jobs: list[Job]) -> Iterator[str]:
-        if others := finder.passed_over:
-            suffixes = ", ".join(suffix or "no suffix" for suffix, _ in others.most_common(4))
-            yield f"passed over {others.total()} files that are not images ({suffixes})"
-        if finder.own_outputs:
-            yield f"passed over {finder.own_outputs} of torchsal's own outputs"
-        if crowded := [job for job in jobs if job.keeps_suffix]:
-            yield (
-                f"{len(crowded)} photos share a stem with another, so their outputs keep the whole name: "
-                f"{crowded[0].source.path} gives {next(iter(self.destination.outputs(crowded[0]).values()))}"
-            )
 
 
 def _caught(call: Any, *arguments: Any) -> Any:

@@ -1,5 +1,6 @@
 """`torchsal detect`, `torchsal explain` and `torchsal onnx`."""
 
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, cast, get_args
 
@@ -21,6 +22,10 @@ def detect(
     save: Annotated[list[str] | None, Option(help="map (the default), mask, overlay, cutout or objects.")] = None,
     click: Annotated[list[str] | None, Option(help="X,Y on the object, or X,Y,0 off it. Repeatable.")] = None,
     box: Annotated[str | None, Option(help="LEFT,TOP,RIGHT,BOTTOM around the object.")] = None,
+    frame: Annotated[int, Option(min=0, help="The frame of a clip that --click and --box are on.")] = 0,
+    clips: Annotated[bool, Option("--clips", help="Also take the video files that lie among photos.")] = False,
+    sequence: Annotated[bool, Option("--sequence", help="Take each folder's photos as the frames of a clip.")] = False,
+    fps: Annotated[float, Option(min=0.01, max=1000, help="With --sequence, the frames a second.")] = 25,
     hints: Annotated[
         Path | None, Option(help="Clicks and boxes for many photos, as JSON Lines. They are kept.")
     ] = None,
@@ -41,17 +46,22 @@ def detect(
     overwrite: options.Overwrite = False,
     report: Annotated[Path | None, Option(help="List the failures in this file, as JSON Lines.")] = None,
 ) -> None:
-    """Write a map, cutout or list of objects for each photo. A rerun does only what is missing or stale.
+    """Write a map, cutout or list of objects for each photo or clip. A rerun does only what is missing or stale.
 
     \b
     Examples:
       torchsal detect photos -o maps
       torchsal detect cat.jpg -o cat.png --save cutout --crop
       torchsal detect photos -o labels --save objects --hints hints.jsonl
+      torchsal detect clip.mp4 -o out --save cutout
       torchrun --nproc-per-node 4 -m torchsal detect shards -o maps
     """
     from torchsal.batch.choices import choose_destination
+    from torchsal.batch.clip_sources import ClipOptions
+    from torchsal.batch.corrections import FILE_NAME
+    from torchsal.batch.plan import Plan
     from torchsal.batch.run import Run
+    from torchsal.batch.summary import Report
     from torchsal.inference.hints import Hints
     from torchsal.inference.masks import mask_predictor
     from torchsal.inference.models import load_predictor
@@ -60,22 +70,20 @@ def detect(
     from torchsal.runtime.devices import claim_device
 
     destination = choose_destination(
-        inputs, output, split(save), form, threshold, background, margin if crop else None, overwrite
+        inputs, output, split(save), form, threshold, background, margin if crop else None, overwrite, sequence
     )
     one_off = Hints.of([text.split(",") for text in click or ()], box and box.split(","))
     require(one_off is None or hints is None, "give --hints, or else --click and --box")
     given: Any = {"weights": weights, "backbone": backbone, "prior": prior, "precision": precision, "compile": compile}
+    require(fps > 0, "--fps must be a number")
     check_choice("--mask-kind", mask_kind, get_args(MaskKind))
     require(not masks or not (method or one_off or hints), "with --masks nothing is detected: give no method or hints")
     method, chosen = resolve(method, given)[0], claim_device(device)
-    run = Run(
-        inputs,
-        destination,
-        Reporter(),
-        one_off or hints,
-        report,
-        None if masks is None else (masks, cast(MaskKind, mask_kind)),
-    )
+    kept: list[str | Path] = [*inputs, destination.folder / FILE_NAME, *filter(None, [hints])]
+    listing = None if report is None else Report(report, overwrite, kept)
+    own_masks = None if masks is None else (masks, cast(MaskKind, mask_kind))
+    clip_options = ClipOptions(clips, sequence, Fraction(fps).limit_denominator(1001), frame)
+    run = Run(Plan(inputs, destination, one_off or hints, own_masks, clip_options), Reporter(), listing)
     predictor = load_predictor(method, chosen, given) if masks is None else mask_predictor(prior, chosen)
     if (summary := run.finish(predictor, chosen, batch_size, workers)) is None:
         return

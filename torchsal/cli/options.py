@@ -10,7 +10,7 @@ from typer import Argument, Option
 from torchsal.errors import TorchsalError
 from torchsal.runtime.progress import Reporter
 
-Inputs = Annotated[list[str], Argument(help="Image files, folders, .txt files that list paths, and .tar shards.")]
+Inputs = Annotated[list[str], Argument(help="Images, videos, folders, .txt files that list paths, and .tar shards.")]
 Method = Annotated[
     str | None,
     Option(

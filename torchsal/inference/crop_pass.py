@@ -43,6 +43,11 @@ def with_crop_pass(network: SaliencyNetwork, features: Features, images: Tensor,
     )
     crop_features = network.encode(zoomed, network.crop_size)
     crop_logits = network.decode(crop_features, zoomed_hints, (crop(logits, mirrored, cells), global_share)).logits
+    if features.steadied is not None:
+        # What the other frames say must outlast this pass, which sees only its own.
+        change = logits - network.decode(features._replace(steadied=None)).logits
+        change = crop(change, mirrored, (crop_logits.shape[2], crop_logits.shape[3]))
+        crop_logits = crop_logits + (1 - global_share) * change
 
     # A batch that cannot be split by its hints takes this pass whole, and only some of it wants the result.
     is_wanted = 1.0 if hints is None or network.always_crops else Prompts.of(hints).has_click

@@ -42,8 +42,10 @@ class Predicted(NamedTuple):
     confidence: float
 
 
-def as_photo(predictor: Predictor, image: ImageLike, own_colours: bool = False, reduced: bool = False) -> Photo:
+def as_photo(predictor: Predictor, image: ImageLike | Photo, own_colours: bool = False, reduced: bool = False) -> Photo:
     """Decode an image, and a JPEG at reduced scale if that is allowed. An RGB tensor stays on its device."""
+    if isinstance(image, Photo):
+        return image
     if isinstance(image, Tensor) and image.ndim == 3 and len(image) == 3 and image.dtype != torch.uint16:
         return Photo(predictor.input_checks.as_bytes(image[None], wait=True)[0][0])
     return read_photo(image, own_colours, predictor.spare_scale if reduced else None)
@@ -51,7 +53,7 @@ def as_photo(predictor: Predictor, image: ImageLike, own_colours: bool = False, 
 
 def prepare(
     predictor: Predictor,
-    image: ImageLike,
+    image: ImageLike | Photo,
     hints: Hints | None = None,
     keep_photo: bool = False,
     as_floats: bool = False,
@@ -68,7 +70,7 @@ def predict(predictor: Predictor, device: torch.device, batch: Sequence[Pending]
     given = next((part for part in hints if part is not None), None)
     joined = None if given is None else torch.cat([torch.zeros_like(given) if part is None else part for part in hints])
     with working_on(device):
-        working = _send_rgb([pending.prepared.working for pending in batch], device)
+        working = send_rgb([pending.prepared.working for pending in batch], device)
         return bring_back(predictor, batch, predictor.run(working, joined))
 
 
@@ -82,7 +84,7 @@ def bring_back(predictor: Predictor, batch: Sequence[Pending], found: Prediction
     parts = []
     for rows in groups.values():
         first, guides = batch[rows[0]], list[Any](batch[row].prepared.guide for row in rows)
-        guide = None if guides[0] is None else _send_rgb(guides, found.maps.device)
+        guide = None if guides[0] is None else send_rgb(guides, found.maps.device)
         details = predictor.detail(take_rows(found.maps, rows), first.prepared.seen, guide)
         parts.append(details if first.as_floats else to_bytes(details))
     wait = fetch_later([found.confidence, *parts])
@@ -96,7 +98,7 @@ def bring_back(predictor: Predictor, batch: Sequence[Pending], found: Prediction
     return collect
 
 
-def _send_rgb(images: Sequence[Tensor], device: torch.device) -> Tensor:
+def send_rgb(images: Sequence[Tensor], device: torch.device) -> Tensor:
     """Leave it to the device to drop the padding, unless only some images have any."""
     is_mixed = len({image.shape[1] for image in images}) > 1
     return send([image[:, :3] for image in images] if is_mixed else images, device)[:, :3]

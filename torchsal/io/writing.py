@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import secrets
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +20,7 @@ Guard = Callable[[Path], None]
 
 NOTES = ".torchsal"
 """The hidden folder, within one of outputs, for what torchsal notes about them."""
-_PARTIAL = ".torchsal-part"
+_PARTIAL, _PARTIAL_FOLDER = ".torchsal-part", ".torchsal-parts"
 _NO_MORE_WRITES = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
 
 
@@ -35,13 +36,18 @@ def only_over(kind: str, overwrite: bool = False) -> Guard:
 
 
 @contextlib.contextmanager
-def new_file(path: Path, guard: Guard) -> Iterator[IO[bytes]]:
-    """Give a hidden file to fill, which takes the place of `path` only if all goes well and the guard agrees."""
+def new_file(path: Path, guard: Guard, durable: bool = False) -> Iterator[IO[bytes]]:
+    """Give a hidden file to fill, which takes the place of `path` only if all goes well and the guard agrees.
+
+    A durable one reaches the disk first, so that a power cut cannot leave a part of it.
+    """
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with _partial_in(path.parent) as (partial, file):
             yield file
             file.flush()
+            if durable:
+                os.fsync(file.fileno())
             if sys.platform == "win32":  # it renames no open file
                 file.close()
             try:
@@ -62,6 +68,18 @@ def writing(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise FileError(f"cannot write {path}: {reason(error)}") from error
+
+
+@contextlib.contextmanager
+def hidden_folder(parent: Path) -> Iterator[Path]:
+    """Give a folder to build in, which goes afterwards. If this process is killed, `clear_partials` removes it."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with _partial_in(parent) as (partial, _):
+        try:
+            (folder := partial.with_suffix(_PARTIAL_FOLDER)).mkdir()
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def write_file(path: Path, content: bytes, guard: Guard) -> None:
@@ -100,6 +118,7 @@ def clear_partials(folder: Path) -> None:
             _lock(file)
             if sys.platform == "win32":
                 file.close()
+            shutil.rmtree(partial.with_suffix(_PARTIAL_FOLDER), ignore_errors=True)
             partial.unlink()
 
 

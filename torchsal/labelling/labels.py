@@ -125,6 +125,8 @@ class Labels:
                     yield Found(waiting.pop(name), location._replace(photo=stem / name), content)
 
     def _why_missing(self, record: Record) -> FileError:
+        if record.shard is None and record.photo.rpartition("/")[2].isdecimal():
+            return PhotoGoneError(f"{record.name} is a frame of a video file: save the frames, and detect --sequence")
         locations, advice = (
             self.locations(record),
             "run torchsal detect again, or give --photos the folder that holds it",

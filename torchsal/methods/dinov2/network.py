@@ -69,6 +69,8 @@ class Features(NamedTuple):
     """(B, graphs, N, 4), from the four borders."""
     images: Tensor
     """(B, 3, S, S), as they were given but for their contrast."""
+    steadied: Tensor | None = None
+    """For the frames of a clip: logits that stand in for the head's."""
 
 
 class Decoded(NamedTuple):
@@ -117,6 +119,8 @@ class SaliencyNetwork(LearnedDetector, Refining):
             hints: (B, 2, H, W) over the same frame, for the object and for the background.
             earlier: For a crop pass: the global pass's logits over the same frame, and their share in the result.
         """
+        if features.steadied is not None:
+            return Decoded(features.steadied, estimate_iou(features.steadied.sigmoid(), self.calibration))
         tokens, prompts = self.head.standardise(features.tokens), None if hints is None else Prompts.of(hints)
         in_box = None if prompts is None else prompt_cues(tokens, prompts._replace(clicks=prompts.clicks * 0))
         logits = self.head(tokens, features.cues, in_box)
