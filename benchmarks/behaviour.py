@@ -8,18 +8,37 @@ import torch
 
 import torchsal
 from benchmarks.datasets import HEADLINE, figures, iou, load_pairs, print_row, read_dataset, score
+from torchsal.inference.hints import Hints
+from torchsal.inference.models import cached_predictor
+from torchsal.inference.prompting import Prompter
+from torchsal.io.images import Photo
 from torchsal.ops.resample import to_bytes
+from torchsal.runtime.devices import choose_device
 
 
-def clicks(pairs, detect):
-    """On the photos that score under .5, click once at the true mask's deepest point."""
+def deepest_point(region):
+    """Give the x and y within the largest part of a region that is farthest from its edge, and that part."""
+    ids = scipy.ndimage.label(region, np.ones((3, 3)))[0]
+    largest = ids == np.bincount(ids.ravel(), minlength=2)[1:].argmax() + 1
+    depths = scipy.ndimage.distance_transform_edt(np.pad(largest, 1))[1:-1, 1:-1]
+    return np.unravel_index(depths.argmax(), depths.shape)[::-1], largest
+
+
+def clicks(pairs, detect, rounds=3):
+    """Ask for each photo's largest true object. Each click is at the deepest point of the largest error."""
     ious = []
-    for photo, mask in pairs:
-        if mask.any() and (before := iou(detect(photo[0]) > 0.5, mask)) < 0.5:
-            depth = scipy.ndimage.distance_transform_edt(np.pad(mask[0], 1))[1:-1, 1:-1]
-            click = np.unravel_index(depth.argmax(), depth.shape)[::-1]
-            ious.append((before, iou(detect(photo[0], clicks=[click]) > 0.5, mask)))
-    return f"IoU before and after one click, on {len(ious)} failures: {figures(np.mean(ious, axis=0))}"
+    for photo, mask in (pair for pair in pairs if pair[1].any()):
+        truth, given = deepest_point(mask[0].numpy())[1], []
+        found, prompter = np.zeros_like(truth), detect.prompter(photo[0])
+        for _ in range(rounds):
+            errors = [(*deepest_point(truth & ~found), 1), (*deepest_point(found & ~truth), 0)]
+            point, region, is_positive = max(errors, key=lambda error: error[1].sum())
+            given += [(*point, is_positive)] * bool(region.any())
+            found = np.asarray(prompter.result(Hints.of(given)).levels) > 127
+            ious.append((found & truth).sum() / (found | truth).sum())
+    ious = np.reshape(ious, (-1, rounds))
+    losses = (np.diff(ious) < -0.05).mean()
+    return f"IoU after 1 to {rounds} clicks: {figures(ious.mean(0))}; {losses:.1%} of further clicks lose over .05"
 
 
 def boxes(pairs, detect):
@@ -49,6 +68,9 @@ def main():
     def detect(photo, **hints):
         return torchsal.detect(photo, arguments.method, prior=arguments.prior, **hints)
 
+    device = choose_device()
+    predictor = cached_predictor(arguments.method, device, {"prior": arguments.prior})
+    detect.prompter = lambda photo: Prompter(predictor, device, Photo(photo))
     print_row(sections[arguments.section](pairs, detect))
 
 

@@ -12,6 +12,7 @@ import tempfile
 import traceback
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import timm
@@ -21,7 +22,7 @@ from torchvision.models.vgg import cfgs, make_layers
 
 import torchsal
 from benchmarks.datasets import print_row, read_dataset
-from benchmarks.timing import SAMPLES, SIZES, clock, make_photos, race, run_python, save_outputs
+from benchmarks.timing import SAMPLES, SIZES, clock, make_photos, race, save_outputs
 from torchsal.deployment import export_onnx
 from torchsal.errors import raise_error
 from torchsal.features.network import network_dtype
@@ -119,9 +120,8 @@ class Benchmark:
             yield row
 
     def command(self):
-        """The command: a whole process for one small photo, and its loop from folder to folder."""
+        """The command's loop, from folder to folder."""
         counts, method = (3000, 200, 16) if self.on_gpu else (32, 16, 6), self.methods[0]
-        weights = ["--weights", self.weights(method)] if self.weights(method) else []
         model = torchsal.load(method, weights=self.weights(method)).to(self.device)
         folders = {
             name: make_photos(self.folder / f"many {name}", size, count, self.photos[name])
@@ -129,8 +129,7 @@ class Benchmark:
         }
         save_outputs(model, self.device, self.small[0].parent, self.folder / "warm", "map")
         for kind in self.arguments.kinds:
-            options = "-o", self.folder / "one", "--save", kind, "--method", method, *weights
-            row = {"--save": kind, "one photo, s": run_python("-m", "torchsal", "detect", self.small[0], *options)[0]}
+            row = {"--save": kind}
             for name, paths in folders.items():
                 start = clock()
                 save_outputs(model, self.device, paths[0].parent, self.folder / f"out {name}", kind)
@@ -140,10 +139,14 @@ class Benchmark:
     def features(self):
         """The functions, from a file or from its photo and map."""
         method, rows = self.methods[0], {}
-        detect, cutmix = self.bound(torchsal.detect, method), SaliencyCutMix(num_classes=2)
+        detect = self.bound(torchsal.detect, method)
+        cutmix, in_place = (SaliencyCutMix(num_classes=2, inplace=inplace) for inplace in (False, True))
+        # Every patch is a quarter of its photo.
+        cutmix.area = in_place.area = SimpleNamespace(sample=lambda: 0.25)
         for name, (width, height) in SIZES.items():
             photo = torchsal.read_image(self.photos[name][0]).to(self.device)
             saliency = detect(photo)
+            batch = photo[None].contiguous(), photo.new_zeros(1).long(), saliency[None].clone()
             calls = {
                 "detect": detect,
                 "with a click": functools.partial(detect, clicks=[(width // 2, height // 2)]),
@@ -154,7 +157,11 @@ class Benchmark:
                 "crop_around_object to 224": lambda _, given=(photo, saliency): torchsal.crop_around_object(
                     *given, 224
                 ),
-                "SaliencyCutMix": lambda _, p=photo[None], m=saliency[None]: cutmix(p, p.new_zeros(1).long(), m),
+                "SaliencyCutMix": lambda _, given=batch: cutmix(*given),
+                "with inplace=True": lambda _, given=batch: in_place(*given),
+                "copying its patch alone": lambda _, given=(photo, saliency): [
+                    planes[..., : planes.shape[-2] // 2, : planes.shape[-1] // 2].clone() for planes in given
+                ],
             }
             for feature, ms in race(calls, self.photos[name][:4]).items():
                 rows.setdefault(feature, {"function": feature})[name] = ms
@@ -273,12 +280,21 @@ class Benchmark:
             yield {"SLIC": name, "ms": race({name: call}, images)[name], "boundary recall": recall}
 
     def start(self):
-        """Whole processes."""
+        """Whole processes. One small photo goes to a new folder each time."""
+        weights = ["--weights", self.weights("dinov2")] if self.weights("dinov2") else []
+
+        def python(*arguments):
+            subprocess.run([sys.executable, *arguments], capture_output=True, check=True)
+
         calls = {
-            "--help": lambda _: subprocess.run([sys.executable, "-m", "torchsal", "--help"], capture_output=True),
-            "import torch": lambda _: run_python("-c", "import torch"),
+            "--help": lambda _: python("-m", "torchsal", "--help"),
+            "import torch": lambda _: python("-c", "import torch"),
+            "one photo": lambda _: python(
+                "-m", "torchsal", "detect", self.small[0], "-o", tempfile.mkdtemp(dir=self.folder), *weights
+            ),
         }
-        yield race(calls, [None] * 2)
+        times = race(calls, [None] * 5)
+        yield times | {"x import torch": times["one photo"] / times["import torch"]}
 
 
 def _time_in_batches(model, batch, total):

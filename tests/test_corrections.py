@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import torchsal
 from tests.helpers import BLUE, MR, RED, ROOT, SAMPLES, as_pil, iou, one_line, read_png, scene
 from torchsal.batch.corrections import Corrections
+from torchsal.batch.hint_files import Correction
 from torchsal.inference.hints import Hints
 from torchsal.io.text import read_lines
 
@@ -121,7 +122,9 @@ def test_lines_for_one_photo_add_up_or_are_refused(detect):
 
 def test_writers_at_once_lose_nothing():
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda i: Corrections(Path("out")).update({f"{i}.jpg": Hints.of([(i, 9)])}), range(24)))
+        list(
+            pool.map(lambda i: Corrections(Path("out")).update({f"{i}.jpg": Correction(Hints.of([(i, 9)]))}), range(24))
+        )
     assert len(stored()) == 24
 
 

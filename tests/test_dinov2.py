@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import numpy as np
@@ -10,6 +11,7 @@ import torchsal
 from tests.helpers import RED, SAMPLES, YELLOW, iou, same, scene, seeded
 from torchsal.inference import crop_pass
 from torchsal.methods.dinov2.cues import rank_from_borders
+from torchsal.methods.dinov2.layout import Graph
 from torchsal.ops.resample import inside, resize
 
 FAMILY = "dinov2", "dinov2-fast", "dinov2-fine"
@@ -18,11 +20,14 @@ FAMILY = "dinov2", "dinov2-fast", "dinov2-fine"
 def test_the_default_is_supervised_dinov2_and_the_label_free_prior_shares_no_part_with_it(load):
     default, other = torchsal.load().recipe(), load("dinov2", prior="label-free").recipe()
     assert default == load("dinov2", prior="supervised").recipe()
-    assert {key for key in default if default[key] != other[key]} == {"prior", "refiner"}
+    assert {key for key in default if default[key] != other[key]} == {"prior", "refiner", "clicks"}
 
 
-def test_the_three_rankings_are_the_closed_form(load):
-    features, lab = torch.randn(1, 25, 4, 6, generator=seeded()), torch.rand(1, 25, 3, generator=seeded()) * 30
+def test_each_kind_of_graph_ranks_by_the_closed_form(load):
+    features, colours = torch.randn(1, 25, 4, 6, generator=seeded()), torch.rand(1, 3, 5, 5, generator=seeded()) / 4
+    images, lab = colours.repeat_interleave(14, 2).repeat_interleave(14, 3), torchsal.to_lab(colours).flatten(2).mT
+    graphs = Graph("parts", 6, 30, 0.12), Graph("things", 12, 30, 0.12), Graph("colour", None, 15, 6)
+    layout = dataclasses.replace(load("dinov2").held().layout, graphs=graphs)
     places = np.array(list(itertools.product(range(5), repeat=2)))
     apart, borders = (
         scipy.spatial.distance.cdist(places, places) * 4,
@@ -31,9 +36,7 @@ def test_the_three_rankings_are_the_closed_form(load):
     centred = [(features[0, :, block] - features[0, :, block].mean(0) / 2).numpy() for block in (1, 3)]
     logarithms = [-scipy.spatial.distance.cdist(c, c, "cosine") / 0.12 - apart / 30 for c in centred]
     logarithms.append(-scipy.spatial.distance.cdist(lab[0], lab[0]) / 6 - apart / 15)
-    for ranks, logarithm in zip(
-        rank_from_borders(features, lab, load("dinov2").held().layout)[0], logarithms, strict=True
-    ):
+    for ranks, logarithm in zip(rank_from_borders(features, images, layout)[0], logarithms, strict=True):
         weights = np.exp(logarithm) * (1 - np.eye(25))
         degrees = np.diag(weights.sum(1))
         np.testing.assert_allclose(ranks, 0.1 * np.linalg.solve(degrees - 0.9 * weights, degrees @ borders), atol=1e-5)

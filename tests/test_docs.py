@@ -20,7 +20,8 @@ from PIL import Image
 import torchsal
 from benchmarks import stage, table2
 from examples import train_from_maps
-from recipes import refiner
+from recipes import clicks, refiner
+from tests.clips import moving_disc, write_clip
 from tests.helpers import ROOT, SAMPLES, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,6 +34,7 @@ def workplace(in_empty_folder, vgg_file, run):
         shutil.copytree(SAMPLES, folder, ignore=shutil.ignore_patterns("*.md"))
     os.symlink(vgg_file, "vgg19.safetensors")
     os.mkdir("masks")
+    write_clip("clip.mp4", moving_disc(2))
     for path in SAMPLES.glob("*.jpg"):
         Image.open(path).convert("L").point(lambda level: 255 * (level > 128)).save(f"masks/{path.stem}.png")
     run("detect", "photos", "-o", "maps", "--method", "sr")
@@ -41,7 +43,9 @@ def workplace(in_empty_folder, vgg_file, run):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name)
-def test_snippets(page, workplace, run):
+def test_snippets(page, workplace, run, monkeypatch):
+    # Otherwise it would serve until it is interrupted.
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
     names = {"__name__": "__main__"}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
         if language == "python":
@@ -90,15 +94,22 @@ def test_scripts(script, arguments, words, workplace, monkeypatch, capsys):
     assert words in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("masks", [[], ["--masks", "masks"]])
-def test_the_refiners_recipe_replaces_only_the_refiner(workplace, monkeypatch, masks):
-    arguments = "photos", "-o", "p.safetensors", "--prior", "label-free", "--steps", "2", "2", "--max-images", "2"
-    monkeypatch.setattr(sys, "argv", ["script", *arguments, *masks])
+@pytest.mark.parametrize(
+    ("recipe", "options", "part"),
+    [
+        (refiner, "--steps 2 2 --max-images 2", "refiner"),
+        (refiner, "--steps 2 2 --max-images 2 --masks masks", "refiner"),
+        (clicks, "--steps 2 --views 3 --masks masks", "clicks"),
+    ],
+)
+def test_a_recipe_replaces_only_its_own_part(workplace, monkeypatch, recipe, options, part):
+    monkeypatch.setattr(sys, "argv", f"script photos -o p.safetensors --prior label-free {options}".split())
+    monkeypatch.setattr(clicks, "IN_PLAY", clicks.BATCH)
     # It sets this for its whole process.
     monkeypatch.setattr(torch, "set_flush_denormal", lambda _: None)
-    refiner.main()
+    recipe.main()
     new, old = (torchsal.load(prior=prior).recipe() for prior in ("p.safetensors", "label-free"))
-    assert {key for key in new if new[key] != old[key]} == {"refiner"}
+    assert {key for key in new if new[key] != old[key]} == {part}
 
 
 def test_all_code_can_be_staged_for_an_older_python(tmp_path):

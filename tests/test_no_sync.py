@@ -115,8 +115,8 @@ def test_the_stream_fills_its_batches_and_waits_once_for_each(load, monkeypatch)
         return torch.cat(parts)
 
     def fetch(tensors):
-        wait, shapes = fetch_later(tensors), [tensor.shape for tensor in tensors]
-        return lambda: wait() and [torch.zeros(shape) for shape in shapes]
+        wait, forms = fetch_later(tensors), [(tensor.shape, tensor.dtype) for tensor in tensors]
+        return lambda: wait() and [torch.zeros(shape, dtype=dtype) for shape, dtype in forms]
 
     def on_device(function):
         def call(*arguments):
@@ -129,18 +129,20 @@ def test_the_stream_fills_its_batches_and_waits_once_for_each(load, monkeypatch)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=lambda: event))
     monkeypatch.setattr("torchsal.runtime.devices._joined_on_host", join)
     monkeypatch.setattr(stream, "predict", on_device(stream.predict))
-    monkeypatch.setattr(stream, "fetch_later", on_device(fetch))
-    monkeypatch.setattr(stream, "finish", lambda predictor, pending, *scores: pending.prepared.size)
+    monkeypatch.setattr("torchsal.inference.photos.fetch_later", fetch)
     with (mode := FakeTensorMode(allow_non_fake_inputs=True)):
         on_fake_gpu(model)
     tasks = (stream.Task("photo", Encoded("photo", jpeg.getvalue())) for _ in range(130))
     with Workers(2) as workers:
-        sizes = [task.outcome for task in stream.stream(model.predictor, torch.device("cuda", 0), tasks, workers)]
+        sizes = [
+            task.outcome.levels.size for task in stream.stream(model.predictor, torch.device("cuda", 0), tasks, workers)
+        ]
 
     def batch(size):
-        return ["pin", f"{size} to cuda", f"{size} to cpu", f"{size} to cpu"]
+        """The working images and the guides go, and the confidences and the refined maps come back."""
+        return [*["pin", f"{size} to cuda"] * 2, *[f"{size} to cpu"] * 2]
 
-    assert sizes == [(1080, 1920)] * 130
+    assert sizes == [(1920, 1080)] * 130
     assert log == [*batch(64), *batch(64), "wait", *batch(2), "wait", "wait"]
 
 

@@ -18,6 +18,7 @@ import torchsal
 from tests.helpers import BLUE, RED, SAMPLES, YELLOW, as_pil, iou, one_line, read_png, same, scene, seeded
 from torchsal.inference.objects import objects_in
 from torchsal.inference.results import Result
+from torchsal.methods.dinov2.clicks import _squared_distances
 from torchsal.ops.hints import connected_to
 from torchsal.ops.resample import resize
 
@@ -185,3 +186,34 @@ def test_a_click_on_what_the_default_rejects_still_gives_an_object():
     assert torchsal.detect(photo)[y, x] < 0.1
     (flag,) = torchsal.find_objects(photo, clicks=[(x, y)]).objects
     assert flag.mask[y, x] and 2000 < flag.area < 50_000 and not flag.mask[120, 225]
+
+
+@pytest.mark.parametrize("method", ["dinov2", "mr"])
+def test_objects_that_are_asked_for_apart_stay_apart(method):
+    image, (first, second) = scene((58, 60, 25, RED), (104, 60, 25, YELLOW))
+    asked = [{"clicks": [(104, 60)]}, {"clicks": [(58, 60)]}, {"box": (2, 100, 20, 118)}]
+    right, left, corner = torchsal.find_objects(image, method, objects=asked).objects
+    assert iou(right.mask, second) > 0.85 and iou(left.mask, first & ~second) > 0.85
+    assert not (left.mask & right.mask).any() and corner.mask[100:118, 2:20].sum() == corner.area > 0
+    assert torchsal.find_objects(image, method, objects=[]) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("hints", "words"),
+    [
+        ({"objects": [{"clicks": [(5, 5, 0)]}]}, "needs a click on it"),
+        ({"objects": {"clicks": [(5, 5)]}}, "expected objects as"),
+        ({"objects": [{"click": (5, 5)}]}, "expected objects as"),
+        ({"objects": [], "box": (0, 0, 9, 9)}, "each object has its own"),
+        ({"objects": [{"clicks": [(500, 5)]}]}, "outside the 160 x 120"),
+    ],
+)
+def test_wrong_objects_are_named(hints, words):
+    with pytest.raises(ValueError, match=words):
+        torchsal.find_objects(TWO, "mr", **hints)
+
+
+def test_the_distances_to_clicks_are_scipys():
+    clicks = torch.rand(1, 2, 20, 20, generator=seeded()) > 0.98
+    for found, kind in zip(_squared_distances(clicks.float())[0], clicks[0], strict=True):
+        np.testing.assert_allclose(20 * found.sqrt(), scipy.ndimage.distance_transform_edt(~kind), atol=1e-4)

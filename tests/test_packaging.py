@@ -12,6 +12,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     python("-m", "build", "--no-isolation", "--outdir", tmp_path, source, check=True)
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl"), check=True)
     assert (site / "torchsal/py.typed").exists()
+    assert set(os.listdir(site / "torchsal/review/page")) == set(os.listdir(ROOT / "torchsal/review/page"))
 
     installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "check": True}
     assert python("-c", "import torchsal; print(torchsal.__file__)", **installed).stdout.startswith(str(site))

@@ -82,8 +82,9 @@ def test_loading_makes_no_request_once_weights_are_cached_or_not_needed(model, m
     assert not attempts
 
 
-def test_a_download_asks_for_the_pinned_revision(monkeypatch):
+def test_a_download_asks_for_the_pinned_revision(monkeypatch, tmp_path):
     asked = []
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", tmp_path)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *a, **k: asked.append(k["revision"]))
     monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda url, **k: asked.append(url.split("/")[-2]))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a, **k: asked.append(k["revision"]) or "none")

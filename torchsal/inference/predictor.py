@@ -1,6 +1,7 @@
 """The one way from pixels to maps, for tensors and for files: `prepare`, `run`, `detail` and `enlarge`."""
 
 import functools
+import importlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -72,6 +73,9 @@ class Predictor(nn.Module):
         super().__init__()
         self.name, self.network, self.settings, self.takes = name, network, network.settings, network.takes
         self.input_checks = checks.InputChecks(self.settings)
+        if network.uses_lab:
+            # Its import makes tensors, which must not happen in a pass that is being traced or recorded.
+            importlib.import_module("kornia.color")
 
     def move(self, device: torch.device) -> Self:
         """Go to a device, and take the precision that suits it."""

@@ -54,7 +54,8 @@ class _Dataset:
         has_images = (self.folder / "images").is_dir() and any(walk(self.folder / "images"))
         changed = [name for name in self.own if has_images and not export.overwrite and not staging.is_unchanged(name)]
         self.kept = {_sample_of(name) for name in changed}
-        is_edited = self.settings not in ("", *(_settings(self.earlier_classes, side) for side in ("train", "val")))
+        had_val = any(name.startswith(_LABELS[1]) for name in staging.earlier)
+        is_edited = self.settings not in ("", _settings(self.earlier_classes, "val" if had_val else "train"))
         self.keeps_settings = is_edited and not export.overwrite
         # Labels that stay, and those of a split, need their classes' numbers to stay too.
         self.classes = list(

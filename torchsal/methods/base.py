@@ -30,6 +30,8 @@ class Detector(nn.Module):
 
     takes: ClassVar[frozenset[str]] = frozenset()
     """Which of `hints` and `labels` the method can use."""
+    uses_lab = True
+    """Whether it converts colours, for which kornia is imported."""
     cpu_chunk = 4
     """On a CPU, more images at once than this outgrow the cache and run slower."""
     calibration: tuple[float, ...] = 0.0, 1.0, 1.0, 0.0, 0.0

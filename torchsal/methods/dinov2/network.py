@@ -99,6 +99,7 @@ class SaliencyNetwork(LearnedDetector, Refining):
         self.take_refiner(prior)
         prior.load_into(clicks, prior.clicks)
         self.clicks, self.clicks_digest = clicks, digest_of(prior.clicks)
+        self.uses_lab = any(graph.block is None for graph in layout.graphs)
         self.layout, self.crop_size, self.always_crops = layout, crop_size, always_crops
 
     def encode(self, images: Tensor, size: int | None = None) -> Features:

@@ -24,6 +24,7 @@ _MASK_BLUR, _MASK_GAIN = 2.0, 1.5
 class Refining(Detector):
     """A network whose scores are a refiner's logits, scaled to [0, 1]."""
 
+    uses_lab = False
     refiner: Refiner
 
     def take_refiner(self, prior: Prior) -> None:
