@@ -19,6 +19,7 @@ from torchsal.io.clips import read_frames
 from torchsal.io.stamps import Stamp
 from torchsal.runtime.devices import choose_device
 
+SMALL = {"glance_size": 70, "working_size": 128}
 JUMP = 0.25
 """A jump is a change of more than this, from one frame to the next, in the map's area over the true area."""
 
@@ -67,15 +68,15 @@ def time(clips, options):
 
 
 def memory(clips, options):
-    """The command's peak on the first clip, repeated."""
+    """The peak of `detect_video` on the first clip, repeated. A small network keeps this quick."""
     loop = [picture.reduce(2) for picture in pictures(clips[0])]
+    script = f"import sys, torchsal; all(m.ndim for m in torchsal.detect_video(sys.argv[1], **{options | SMALL}))"
     for count in 300, 3000:
         with tempfile.TemporaryDirectory() as folder:
             with new_clip(path := Path(folder, "long.mp4"), Stamp("overlay"), lambda _: None, None) as writer:
                 for number, picture in enumerate(itertools.islice(itertools.cycle(loop), count)):
                     writer.add(picture, Fraction(number, 25), Fraction(1, 25))
-            flags = [f"--{name}={value}" for name, value in options.items() if value]
-            _, peak = run_python("-m", "torchsal", "detect", path, "-o", Path(folder, "out"), *flags)
+            _, peak = run_python("-c", script, path)
         print_row(f"{count} frames", f"{peak:.3f} GB")
 
 

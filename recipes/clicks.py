@@ -30,6 +30,10 @@ QUITTING = 0.22
 EDITED, OVERLOOKED, REMOVING = 0.4, 0.12, 0.12
 """How often the person wants a part more or less than the label has; how often the head has missed the object; and
 how often they start by clicking away what they do not want."""
+TELLING_APART = 0.35
+"""How often they also click off each other object at once, as asking for objects apart does."""
+SETBACK_WEIGHT = 3.0
+"""A round that loses IoU costs this much more. Whoever corrects one place expects the rest to stay."""
 
 
 class Episode:
@@ -38,7 +42,7 @@ class Episode:
     def __init__(self, view, network, rng):
         self.view, self.network, self.rng = view, network, rng
         self.scene = Scene.of(view.tokens.float(), view.colours, view.logits)
-        self.clicks, self.offset = torch.zeros(1, 2, *view.ids.shape), 0
+        self.clicks, self.offset, self.iou = torch.zeros(1, 2, *view.ids.shape), 0, 0.0
         areas = view.ids.flatten().long().bincount()[1:].float()
         chosen = rng.choices(range(1, len(areas) + 1), areas.tolist(), k=rng.choice([1] * 7 + [2]))
         wanted = torch.isin(view.ids, torch.tensor(chosen))
@@ -52,6 +56,9 @@ class Episode:
             self.overlook()
         self.chosen, excess = self.scene.logits, (self.scene.logits > 0) & (self.target < 0.5)
         self.click(self.target > 0.5 if not (removing and excess.any()) else excess)
+        others = [number for number in range(1, len(areas) + 1) if number not in chosen]
+        for number in others[:3] if not removing and rng.random() < TELLING_APART else ():
+            self.click((view.ids == number) & (self.target < 0.5))
 
     def edit_target(self, adding):
         """Add or take away a part: what is near to one place, and like it in features and colour."""
@@ -113,8 +120,13 @@ def losses(decoder, views, network):
         )
         chosen, clicks, targets = map(torch.cat, rest)
         logits = decoder(Scene(*map(torch.cat, zip(*scenes, strict=True))), chosen, clicks)
-        yield segmentation_loss(logits, targets, 1.0)
-        for place, errors in zip(places, ((logits > 0) != (targets > 0.5)).split(1), strict=True):
+        overlaps = (logits.sigmoid() * targets).sum((1, 2, 3))
+        ious = overlaps / ((logits.sigmoid() + targets).sum((1, 2, 3)) - overlaps)
+        setbacks = (torch.tensor([playing[place].iou for place in places]) - ious).relu()
+        yield segmentation_loss(logits, targets, 1.0) + SETBACK_WEIGHT * setbacks.mean()
+        wrong = ((logits > 0) != (targets > 0.5)).split(1)
+        for place, errors, iou in zip(places, wrong, ious.tolist(), strict=True):
+            playing[place].iou = iou
             if rng.random() < QUITTING or not playing[place].click(errors):
                 playing[place] = begin()
 

@@ -14,8 +14,8 @@ from torchsal.fitting.pictures import SIDE, Picture
 from torchsal.ops.resample import crop, enclose, resize, resize_nearest, to_bytes, window_around
 from torchsal.runtime.progress import Reporter
 
-KINDS = {Picture.touching: 4, Picture.studio: 2, Picture.small_objects: 2, Picture.several: 1, Picture.far_away: 2}
-PICTURES, WINDOWS = 0.25, 0.15
+KINDS = {Picture.touching: 7, Picture.studio: 2, Picture.small_objects: 2, Picture.several: 1, Picture.far_away: 2}
+PICTURES, WINDOWS = 0.3, 0.2
 """Their shares of the views. The rest are whole photos."""
 SMALL_AREA = 0.07
 

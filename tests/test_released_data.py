@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch import nn
 
 import torchsal
@@ -39,12 +38,9 @@ def test_a_prior_of_format_1_saves_as_the_present_one(tmp_path):
 
 
 @pytest.mark.parametrize(("method", "column"), [("dinov2", 0), ("dinov2-fine", 1)])
-def test_a_prior_of_format_2_finds_what_it_found_as_surely(tmp_path, photos, method, column):
-    """The shipped head is that of 0.2.0, so its weights and the metadata of that release make such a file."""
+def test_a_prior_of_format_2_finds_what_it_found_as_surely(photos, method, column):
     released = json.loads((RELEASED / "prior-0.2.0.json").read_text())
-    tensors = load_file(ROOT / "torchsal/methods/dinov2/supervised.safetensors")
-    save_file({name: tensors[name] for name in released["tensors"]}, tmp_path / "old.safetensors", released["metadata"])
-    options = {"prior": tmp_path / "old.safetensors", "precision": "float32"}
+    options = {"prior": RELEASED / "prior-0.2.0.safetensors", "precision": "float32"}
     # It now has a refiner, which moves only the outline.
     maps = torchsal.load(method, **options)(photos, size=96)
     assert same(maps[:, 0].flatten(0, 1), read_png(RELEASED / "dinov2-maps.png").chunk(2, 1)[column] / 255)
