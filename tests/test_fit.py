@@ -157,7 +157,7 @@ def test_a_prior_brings_its_own_backbone_graphs_and_calibration(monkeypatch, pho
     maps, confidence = predict()
     assert iou(maps[0, 0], two_discs(0)[1][0]) > 0.5
     assert not torch.equal(predict(layout=prior.layout | {"alpha": 0.3}).maps, maps)
-    assert predict(calibration=dict.fromkeys(prior.calibration, (0, 0, 0, 0, 0))).confidence == 0.5 != confidence
+    assert predict(calibration=dict.fromkeys(prior.calibration, (0,) * 7)).confidence == 0.5 != confidence
 
 
 @pytest.mark.parametrize(

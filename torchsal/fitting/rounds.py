@@ -24,7 +24,7 @@ from torchsal.io.stamps import digest, state_of
 from torchsal.methods import Options
 from torchsal.methods.dino.ranking import rank_from_attention, refine
 from torchsal.methods.prior import Prior
-from torchsal.ops.confidence import calibrate, decidedness
+from torchsal.ops.confidence import calibrate
 from torchsal.ops.resample import resize
 
 FIRST_ROUND, LAST_ROUND = Schedule(epochs=0.35, batch_size=8), Schedule(epochs=3)
@@ -232,12 +232,12 @@ class Fit:
         return dataclasses.replace(fitted, calibration=calibration), scores
 
     def judge(self, prior: Prior, method: str | None, photos: Sequence[int], labels: Table) -> tuple[Tensor, Tensor]:
-        """Give the (N, 4) decidedness of a prior's maps, and their (N,) IoUs."""
+        """Give the (N, K) measures of a prior's maps, and their (N,) IoUs."""
         predictor, measures, ious = self.predictor(prior, method), [], []
         for index in self.store.reporter.track(photos, "validating"):
             prepared = predictor.prepare(read_image(self.photos.paths[index])[None], size=(SIDE, SIDE))
             output = predictor.forward_intermediates(prepared.working.to(self.store.device))
             found, truth = predictor.finish(prepared, output.scores).cpu() > 0.5, labels.read([index])["label"] > 127
-            measures.append(decidedness(output.probs).cpu())
+            measures.append(output.measures.cpu())
             ious.append(((found & truth).sum() + 1) / ((found | truth).sum() + 1))
         return torch.cat(measures), torch.stack(ious)

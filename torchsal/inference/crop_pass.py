@@ -62,7 +62,8 @@ def with_crop_pass(network: SaliencyNetwork, features: Features, images: Tensor,
     probs = overlay(probs, crop_logits.sigmoid(), cells)
     scores = overlay(scores, network.refine(crop_features, crop_logits), frame)
     steps |= {"window": zoomed.flip(-1), "probability": probs, "refined": scores}
-    return Output(scores, probs, estimate_iou(probs, network.calibration), steps)
+    measures = network.measure(features, probs)
+    return Output(scores, measures, estimate_iou(measures, network.calibration), steps)
 
 
 def choose_window(probs: Tensor) -> Tensor:

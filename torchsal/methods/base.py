@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchsal.features.network import Network
 from torchsal.methods.settings import Settings as Settings
-from torchsal.ops.confidence import estimate_iou
+from torchsal.ops.confidence import decidedness, estimate_iou
 from torchsal.ops.refine import guided_upsample
 
 Stages = dict[str, Tensor]
@@ -19,8 +19,8 @@ class Output(NamedTuple):
 
     scores: Tensor
     """(B, 1, h, w) in [0, 1], with the object's edge at 0.5."""
-    probs: Tensor
-    """(B, 1, h, w), whose decidedness gives the confidence."""
+    measures: Tensor
+    """(B, K), which give the confidence."""
     confidence: Tensor
     intermediates: Stages
 
@@ -58,7 +58,8 @@ class Detector(nn.Module):
         """
         stages = self.stages(images, hints, labels)
         scores = stages.pop("map")
-        return Output(scores, scores, estimate_iou(scores, self.calibration), stages)
+        measures = decidedness(scores)
+        return Output(scores, measures, estimate_iou(measures, self.calibration), stages)
 
     def guide_size(self, size: tuple[int, int]) -> tuple[int, int] | None:
         """Say at what size `upsample` needs a large photo, or None if the method has no use for it."""

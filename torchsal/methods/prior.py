@@ -17,7 +17,6 @@ from torchsal.errors import FileError, UsageError, reason
 from torchsal.features.vit import ViT
 from torchsal.io.finding import exists
 from torchsal.io.writing import only_over, write_file
-from torchsal.ops.confidence import WEIGHTS
 
 FORMAT_VERSION = 3
 _SHIPPED = "label-free", "supervised"
@@ -33,8 +32,8 @@ _GRAPHS_OF_FORMAT_2 = [
 ]
 _CALIBRATIONS_OF_FORMAT_2 = {
     "dino": {"global": (0.12, 1.05, 0.49, -0.76, -0.51)},
-    "label-free": {"global": (-3.47, 1.11, -1.4, -1.32, -0.18), "crop": (-3.68, 1.53, -0.4, -1.42, -0.38)},
-    "supervised": {"global": (-2.63, 1.06, -1.21, -1.25, -0.17), "crop": (-1.29, 1.77, 0.17, -0.86, -0.35)},
+    "label-free": {"global": (-3.47, 1.11, -1.4, -1.32, -0.18, 0, 0), "crop": (-3.68, 1.53, -0.4, -1.42, -0.38, 0, 0)},
+    "supervised": {"global": (-2.63, 1.06, -1.21, -1.25, -0.17, 0, 0), "crop": (-1.29, 1.77, 0.17, -0.86, -0.35, 0, 0)},
 }
 
 
@@ -93,10 +92,8 @@ class Prior:
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             fields: dict[str, Any] = {part: _take(tensors, f"{part}.") for part in _PARTS} | _migrated(metadata)
             calibration = {name: tuple(map(float, weights)) for name, weights in fields.pop("calibration").items()}
-            passes = {"global"} if fields["family"] == "dino" else {"global", "crop"}
-            if set(calibration) != passes or any(
-                len(w) != WEIGHTS or not math.isfinite(sum(w)) for w in calibration.values()
-            ):
+            sizes = {name: len(weights) for name, weights in calibration.items() if math.isfinite(sum(weights))}
+            if sizes != ({"global": 5} if fields["family"] == "dino" else {"global": 7, "crop": 7}):
                 raise ValueError("its calibration is damaged")
             return cls(**fields, tensors=tensors, calibration=calibration, name=os.fspath(path))
         except KeyError as error:

@@ -20,7 +20,7 @@ from torchsal.methods.dinov2.refiner import WORKING_SIZE
 from torchsal.methods.dinov2.refining import Refining, as_scores
 from torchsal.methods.learned import LearnedDetector, LearnedSettings
 from torchsal.methods.prior import digest_of, find_prior
-from torchsal.ops.confidence import estimate_iou
+from torchsal.ops.confidence import estimate_iou, plausibility
 from torchsal.ops.graph import as_grid
 from torchsal.ops.hints import Prompts
 from torchsal.ops.resample import resize
@@ -80,6 +80,8 @@ class Decoded(NamedTuple):
     """(B, 1, h, w), a few to a patch."""
     confidence: Tensor
     """(B,)."""
+    measures: Tensor
+    """(B, K), which gave the confidence."""
 
 
 class SaliencyNetwork(LearnedDetector, Refining):
@@ -121,7 +123,7 @@ class SaliencyNetwork(LearnedDetector, Refining):
             earlier: For a crop pass: the global pass's logits over the same frame, and their share in the result.
         """
         if features.steadied is not None:
-            return Decoded(features.steadied, estimate_iou(features.steadied.sigmoid(), self.calibration))
+            return self._judged(features, features.steadied)
         tokens, prompts = self.head.standardise(features.tokens), None if hints is None else Prompts.of(hints)
         in_box = None if prompts is None else prompt_cues(tokens, prompts._replace(clicks=prompts.clicks * 0))
         logits = self.head(tokens, features.cues, in_box)
@@ -132,7 +134,15 @@ class SaliencyNetwork(LearnedDetector, Refining):
             logits = torch.where(prompts.clicks.amax((1, 2, 3), keepdim=True) > 0, corrected, logits)
         if earlier is not None:
             logits = torch.lerp(logits, resize(earlier[0], size), earlier[1])
-        return Decoded(logits, estimate_iou(logits.sigmoid(), self.calibration))
+        return self._judged(features, logits)
+
+    def measure(self, features: Features, probs: Tensor) -> Tensor:
+        """Give what the confidence is estimated from."""
+        return plausibility(probs, features.cues[..., 0])
+
+    def _judged(self, features: Features, logits: Tensor) -> Decoded:
+        measures = self.measure(features, logits.sigmoid())
+        return Decoded(logits, estimate_iou(measures, self.calibration), measures)
 
     def choose(self, tokens: Tensor, cues: Tensor, prompts: Prompts) -> Tensor:
         """Run the head with the positive clicks alone. For a negative one, it would reject all that is like it."""
@@ -152,9 +162,11 @@ class SaliencyNetwork(LearnedDetector, Refining):
 
     def from_features(self, features: Features, hints: Tensor | None = None) -> Output:
         """Run the rest of a pass, after `encode`."""
-        logits, confidence = self.decode(features, hints)
+        logits, confidence, measures = self.decode(features, hints)
         probs, scores = logits.sigmoid(), self.refine(features, logits)
-        return Output(scores, probs, confidence, self.name_steps(features) | {"probability": probs, "refined": scores})
+        return Output(
+            scores, measures, confidence, self.name_steps(features) | {"probability": probs, "refined": scores}
+        )
 
     def describe(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Give the tokens and the cues."""
