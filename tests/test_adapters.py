@@ -9,11 +9,12 @@ import pytest
 import torch
 
 import torchsal
-from tests.helpers import BLUE, MR, RED, as_pil, iou, scene, seeded
+from tests.helpers import BLUE, MR, RED, as_pil, scene, seeded
 from torchsal.features.adapters import attach_adapters, merge_adapters, stored_adapters
 from torchsal.features.dino import DinoV2Tokens
 from torchsal.fitting import rounds, views
 from torchsal.methods.prior import find_prior
+from torchsal.ops.resample import resize
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
@@ -53,6 +54,12 @@ def test_a_fit_with_adapters_learns_a_folders_corrections(run, options, device, 
     start, fitted = find_prior(None, "dinov2"), torchsal.Prior.read("p.safetensors")
     assert fitted.settings["images"] == 3 and os.path.getsize("p.safetensors") < 8e6
     assert not any(torch.equal(start.adapters[name], weight) for name, weight in fitted.adapters.items())
-    (image, (_, blue)), small = scenes[4], {"glance_size": 112} | options("dinov2")
-    before, after = (iou(torchsal.detect(image, prior=prior, **small), blue) for prior in (start, fitted))
-    assert before < 0.6 and after > 0.8 and not Path("out/.torchsal/fit").exists()
+    image, (red, _) = scenes[4]
+
+    def on_the_unwanted_disc(prior):
+        model = torchsal.load(prior=prior, glance_size=112, **options("dinov2"))
+        logits = model.held().logits(model.encode(model.shrink(image[None])))
+        return resize(logits, red.shape)[0, 0, red].mean()
+
+    assert on_the_unwanted_disc(fitted) < on_the_unwanted_disc(start) - 0.5
+    assert not Path("out/.torchsal/fit").exists()

@@ -135,7 +135,7 @@ def test_a_fit_that_scores_worse_keeps_its_start_and_learns_its_own_confidence(r
 
 
 def test_calibration_finds_known_weights():
-    measures, weights = torch.randn(4000, 4, generator=seeded()), torch.tensor([0.5, 1, -1, 0.3, 0])
+    measures, weights = torch.randn(4000, 4, generator=seeded()) / 2, torch.tensor([1.2, 1, -1, 0.3, 0])
     found = calibrate(measures, (weights[0] + measures @ weights[1:]).sigmoid(), (0.0,) * 5)
     assert found == pytest.approx(weights.tolist(), abs=0.02)
 

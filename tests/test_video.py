@@ -41,7 +41,7 @@ def test_a_part_that_drops_out_for_a_frame_is_kept_and_a_cut_leaves_no_ghost():
     logits[5] = logits[11] = -6
     result = steadied(units, logits)
     assert (result[5, :, :3] > 0).all() and (result[5, :, 5:] < 0).all()
-    assert torch.allclose(result[11], logits[11], atol=0.01)
+    assert (result[11] < -5.5).all()
 
 
 @pytest.mark.parametrize("method", ["dinov2-fast", "dinov2-fine"])

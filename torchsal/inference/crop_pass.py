@@ -5,7 +5,6 @@ from torch import Tensor
 
 from torchsal.methods.base import Output
 from torchsal.methods.dinov2.network import Features, SaliencyNetwork
-from torchsal.ops.confidence import estimate_iou
 from torchsal.ops.hints import Prompts, keep_clicked
 from torchsal.ops.resample import crop, enclose, feathered, inside, pool_to, resize, uncrop, widen, window_around
 
@@ -27,7 +26,7 @@ FEATHER = 0.05
 
 def with_crop_pass(network: SaliencyNetwork, features: Features, images: Tensor, hints: Tensor | None) -> Output:
     """Do as the network does, and lay a second pass on the object's window over the result."""
-    logits = network.decode(features, hints).logits
+    logits = network.logits(features, hints)
     frame, cells = (images.shape[2], images.shape[3]), (logits.shape[2], logits.shape[3])
     probs, scores = logits.sigmoid(), network.refine(features, logits)
 
@@ -42,10 +41,10 @@ def with_crop_pass(network: SaliencyNetwork, features: Features, images: Tensor,
         None if hints is None else crop(hints, mirrored, frame, "nearest"),
     )
     crop_features = network.encode(zoomed, network.crop_size)
-    crop_logits = network.decode(crop_features, zoomed_hints, (crop(logits, mirrored, cells), global_share)).logits
+    crop_logits = network.logits(crop_features, zoomed_hints, (crop(logits, mirrored, cells), global_share))
     if features.steadied is not None:
         # What the other frames say must outlast this pass, which sees only its own.
-        change = logits - network.decode(features._replace(steadied=None)).logits
+        change = logits - network.logits(features._replace(steadied=None))
         change = crop(change, mirrored, (crop_logits.shape[2], crop_logits.shape[3]))
         crop_logits = crop_logits + (1 - global_share) * change
 
@@ -62,8 +61,7 @@ def with_crop_pass(network: SaliencyNetwork, features: Features, images: Tensor,
     probs = overlay(probs, crop_logits.sigmoid(), cells)
     scores = overlay(scores, network.refine(crop_features, crop_logits), frame)
     steps |= {"window": zoomed.flip(-1), "probability": probs, "refined": scores}
-    measures = network.measure(features, probs)
-    return Output(scores, measures, estimate_iou(measures, network.calibration), steps)
+    return network.judged(scores, probs, steps)
 
 
 def choose_window(probs: Tensor) -> Tensor:

@@ -15,12 +15,12 @@ from torchsal.ops.temporal import Links
 # These were tuned on ten clips of DAVIS 2016.
 STEPS = 1, 2, 4
 """A frame takes its shares from those this many before it, and from the chosen one."""
-TEMPERATURE, LEAST_LIKENESS = 0.05, 0.45
+TEMPERATURE, LEAST_LIKENESS = 0.08, 0.35
 MOVING_COST = 0.5
 """In cosine, for a move across the whole frame from one frame to the next. It keeps like objects apart."""
 SURELY_NOT, SURELY, STEEPNESS = 0.2, 0.7, 30.0
 """Below the first share a patch is not the object, and over the second it is. Between them, the head decides."""
-FEEDBACK = 0.5
+FEEDBACK = 0.3
 """The result's part in the shares that are passed on. Ranking alone would blur them more with every frame."""
 
 

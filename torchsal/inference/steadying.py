@@ -15,10 +15,11 @@ STEPS = 1, 2, 4, 8
 """A frame is linked to those this many before and after it."""
 LOOKAHEAD = 8
 """A frame waits for this many later ones. It is a multiple of the frames that are added at once."""
-TEMPERATURE, ALPHA, ROUNDS = 0.03, 0.9, 8
-LEAST_LIKENESS = 0.5
+TEMPERATURE, ALPHA, ROUNDS = 0.06, 0.96, 8
+LEAST_LIKENESS = 0.6
 """A patch with no better match in other frames, as across a cut, is left as its own frame has it."""
-MOST_LOGIT = 8.0
+MOST_LOGIT = 10.0
+"""Logits are clipped here, so that a very sure frame does not outvote the others."""
 
 
 @dataclass

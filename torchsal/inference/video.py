@@ -119,7 +119,7 @@ class VideoPredictor:
         network: Any = self.predictor.network
         features: Any = self.predictor.encode(working)
         tokens = network.head.standardise(features.tokens)[:, :, -2:]
-        return _Encoded(features, F.normalize(tokens, dim=-1).flatten(2) * 0.5**0.5, network.decode(features).logits)
+        return _Encoded(features, F.normalize(tokens, dim=-1).flatten(2) * 0.5**0.5, network.logits(features))
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:

@@ -1,9 +1,6 @@
-"""Estimate a map's IoU with the truth, from how decided it is, and how well the ranking agrees with it."""
-
-import math
+"""Estimate a map's IoU with the truth, from how decided it is."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.ops.constants import numbers
@@ -11,7 +8,11 @@ from torchsal.ops.constants import numbers
 _CUTS = 0.1, 0.5, 0.9
 """Over these probabilities, a pixel is possibly, likely and surely of the object."""
 _STEEPNESS = 10
-_RIDGE = 1.0
+_USUAL_DOUBT = 0.14
+"""A refiner's mean p (1 - p) over the outline's length. It is assumed until the refiner has run."""
+_TOLD_APART = 0.1, 0.99
+"""Beyond these, one IoU is as bad or as good as another."""
+_RIDGE = 3.0
 """How strongly a calibration holds to its start. A handful of photos then moves it little."""
 # Sure over likely, likely over possible, doubt over likely, and the likely area itself.
 _RATIOS = (0, -1, 1, 0), (-1, 1, 0, 0), (0, -1, 0, 1), (0, 1, 0, 0)
@@ -26,12 +27,13 @@ def decidedness(probs: Tensor) -> Tensor:
     return (torch.cat([areas, doubt], dim=1).mean(-1) + 1e-4).log() @ numbers(values, _RATIOS).T
 
 
-def plausibility(probs: Tensor, border_prior: Tensor) -> Tensor:
-    """Add two measures to `decidedness`: the length of the outline, and the object's mean (B, N) border prior."""
-    outline = probs.diff(dim=2).abs().mean((1, 2, 3)) + probs.diff(dim=3).abs().mean((1, 2, 3))
-    shares = F.avg_pool2d(probs, probs.shape[-1] // math.isqrt(border_prior.shape[1])).flatten(1)
-    agreement = (shares * border_prior).sum(1) / (shares.sum(1) + 1e-3)
-    return torch.cat([decidedness(probs), torch.stack([(outline + 1e-3).log(), agreement], dim=1)], dim=1)
+def with_outline(probs: Tensor, refined: Tensor | None = None) -> Tensor:
+    """Add two measures to `decidedness`: the outline's length, and the doubt along it in a refiner's probabilities."""
+    length = (probs.diff(dim=2).abs().mean((1, 2, 3)) + probs.diff(dim=3).abs().mean((1, 2, 3)) + 1e-3).log()
+    doubt = torch.zeros_like(length)
+    if refined is not None:
+        doubt = (((refined * (1 - refined)).mean((1, 2, 3)) + 1e-3) / _USUAL_DOUBT).log() - length
+    return torch.cat([decidedness(probs), torch.stack([length, doubt], dim=1)], dim=1)
 
 
 def estimate_iou(measures: Tensor, weights: tuple[float, ...]) -> Tensor:
@@ -41,11 +43,11 @@ def estimate_iou(measures: Tensor, weights: tuple[float, ...]) -> Tensor:
 
 
 def calibrate(measures: Tensor, ious: Tensor, start: tuple[float, ...]) -> tuple[float, ...]:
-    """Fit the weights of `estimate_iou` to (N, K) measures and (N,) true IoUs, by logistic regression."""
+    """Fit the weights of `estimate_iou` to (N, K) measures and (N,) true IoUs, by least squares on the logits.
+
+    Logistic regression would spend itself on the few failures, and order the good maps less well.
+    """
     design, origin = torch.cat([torch.ones_like(measures[:, :1]), measures], dim=1), measures.new_tensor(start)
-    # The loss never curves more than this, so each step of this size lowers it (Böhning's bound).
-    step = torch.linalg.inv(design.T @ design / 4 + _RIDGE * torch.eye(len(start)))
-    weights = origin.clone()
-    for _ in range(200):
-        weights -= step @ (design.T @ ((design @ weights).sigmoid() - ious) + _RIDGE * (weights - origin))
+    errors = ious.clamp(*_TOLD_APART).logit() - design @ origin
+    weights = origin + torch.linalg.solve(design.T @ design + _RIDGE * torch.eye(len(start)), design.T @ errors)
     return tuple(round(weight, 3) for weight in weights.tolist())

@@ -17,10 +17,10 @@ from torchsal.methods.dinov2.head import Head
 from torchsal.methods.dinov2.layout import Layout
 from torchsal.methods.dinov2.prompts import prompt_cues
 from torchsal.methods.dinov2.refiner import WORKING_SIZE
-from torchsal.methods.dinov2.refining import Refining, as_scores
+from torchsal.methods.dinov2.refining import Refining, as_logits, as_scores
 from torchsal.methods.learned import LearnedDetector, LearnedSettings
 from torchsal.methods.prior import digest_of, find_prior
-from torchsal.ops.confidence import estimate_iou, plausibility
+from torchsal.ops.confidence import estimate_iou, with_outline
 from torchsal.ops.graph import as_grid
 from torchsal.ops.hints import Prompts
 from torchsal.ops.resample import resize
@@ -79,9 +79,7 @@ class Decoded(NamedTuple):
     logits: Tensor
     """(B, 1, h, w), a few to a patch."""
     confidence: Tensor
-    """(B,)."""
-    measures: Tensor
-    """(B, K), which gave the confidence."""
+    """(B,). `from_features` gives a better one, since it also sees the refined outline."""
 
 
 class SaliencyNetwork(LearnedDetector, Refining):
@@ -112,9 +110,14 @@ class SaliencyNetwork(LearnedDetector, Refining):
         ranks = rank_from_borders(tokens, small, self.layout)
         return Features(tokens, join_cues(ranks, tokens, class_token, attention), ranks, images)
 
-    def decode(
+    def decode(self, features: Features, hints: Tensor | None = None) -> Decoded:
+        """Do as `logits`, and estimate their IoU with the truth."""
+        logits = self.logits(features, hints)
+        return Decoded(logits, estimate_iou(with_outline(logits.sigmoid()), self.calibration))
+
+    def logits(
         self, features: Features, hints: Tensor | None = None, earlier: tuple[Tensor, Tensor] | None = None
-    ) -> Decoded:
+    ) -> Tensor:
         """Run the head, and then the click decoder for the images that have clicks.
 
         Args:
@@ -123,7 +126,7 @@ class SaliencyNetwork(LearnedDetector, Refining):
             earlier: For a crop pass: the global pass's logits over the same frame, and their share in the result.
         """
         if features.steadied is not None:
-            return self._judged(features, features.steadied)
+            return features.steadied
         tokens, prompts = self.head.standardise(features.tokens), None if hints is None else Prompts.of(hints)
         in_box = None if prompts is None else prompt_cues(tokens, prompts._replace(clicks=prompts.clicks * 0))
         logits = self.head(tokens, features.cues, in_box)
@@ -134,15 +137,7 @@ class SaliencyNetwork(LearnedDetector, Refining):
             logits = torch.where(prompts.clicks.amax((1, 2, 3), keepdim=True) > 0, corrected, logits)
         if earlier is not None:
             logits = torch.lerp(logits, resize(earlier[0], size), earlier[1])
-        return self._judged(features, logits)
-
-    def measure(self, features: Features, probs: Tensor) -> Tensor:
-        """Give what the confidence is estimated from."""
-        return plausibility(probs, features.cues[..., 0])
-
-    def _judged(self, features: Features, logits: Tensor) -> Decoded:
-        measures = self.measure(features, logits.sigmoid())
-        return Decoded(logits, estimate_iou(measures, self.calibration), measures)
+        return logits
 
     def choose(self, tokens: Tensor, cues: Tensor, prompts: Prompts) -> Tensor:
         """Run the head with the positive clicks alone. For a negative one, it would reject all that is like it."""
@@ -162,11 +157,14 @@ class SaliencyNetwork(LearnedDetector, Refining):
 
     def from_features(self, features: Features, hints: Tensor | None = None) -> Output:
         """Run the rest of a pass, after `encode`."""
-        logits, confidence, measures = self.decode(features, hints)
+        logits = self.logits(features, hints)
         probs, scores = logits.sigmoid(), self.refine(features, logits)
-        return Output(
-            scores, measures, confidence, self.name_steps(features) | {"probability": probs, "refined": scores}
-        )
+        return self.judged(scores, probs, self.name_steps(features) | {"probability": probs, "refined": scores})
+
+    def judged(self, scores: Tensor, probs: Tensor, steps: Stages) -> Output:
+        """Give refined scores their confidence, from themselves and from the head's probabilities."""
+        measures = with_outline(probs, as_logits(scores).sigmoid())
+        return Output(scores, measures, estimate_iou(measures, self.calibration), steps)
 
     def describe(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Give the tokens and the cues."""

@@ -50,7 +50,7 @@ class Refining(Detector):
 
     def upsample(self, scores: Tensor, guide: Tensor) -> Tensor:
         """Run the refiner a second time."""
-        images, logits = stretch_contrast(guide.contiguous() / 255), (scores - 0.5) * (2 * MAX_LOGIT)
+        images, logits = stretch_contrast(guide.contiguous() / 255), as_logits(scores)
         return as_scores(self.refiner.at_any_size(images, logits, later_pass=True))
 
     @staticmethod
@@ -74,3 +74,8 @@ class MaskRefiner(Refining):
 def as_scores(logits: Tensor) -> Tensor:
     """Scale logits to [0, 1]. Unlike probabilities, these keep an edge sharp when they are enlarged."""
     return (logits / (2 * MAX_LOGIT) + 0.5).clamp(0, 1)
+
+
+def as_logits(scores: Tensor) -> Tensor:
+    """Undo `as_scores`."""
+    return (scores - 0.5) * (2 * MAX_LOGIT)
