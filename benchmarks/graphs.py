@@ -11,6 +11,7 @@ import torchsal
 from benchmarks.datasets import figures, load_pairs, print_row, read_dataset
 from torchsal.fitting.rounds import Fit
 from torchsal.methods.dinov2.head import Head
+from torchsal.runtime.devices import choose_device
 
 
 def blind_to(count):
@@ -31,12 +32,12 @@ def main():
     parser.add_argument("--max-images", type=int, default=750)
     arguments = parser.parse_args()
     hidden = {"with the ranking": 0, "without it": 2 * len(torchsal.load().held().layout.graphs)}
-    models = {}
+    models, device = {}, choose_device()
     with tempfile.TemporaryDirectory() as cache, mock.patch.object(Fit, "validated", lambda _, __, p, *___: (p, {})):
         for name, count in hidden.items():
             with blind_to(count):
                 given = {"from_scratch": True, "max_images": arguments.max_images, "cache": cache, "progress": True}
-                models[name] = torchsal.load(prior=torchsal.fit(arguments.images, arguments.masks, **given))
+                models[name] = torchsal.load(prior=torchsal.fit(arguments.images, arguments.masks, **given)).to(device)
             for progress in Path(cache).glob("head-*"):
                 progress.unlink()
 
@@ -46,11 +47,11 @@ def main():
         for photo, mask in load_pairs(read_dataset(folder)):
             features = None
             for name, model in models.items():
-                prepared = model.prepare(photo)
+                prepared = model.prepare(photo.to(device))
                 features = features or model.encode(prepared.working)
                 with blind_to(hidden[name]):
                     output = model.forward_intermediates(prepared.working, features=features)
-                scores[name].update(model.finish(prepared, output.scores), mask)
+                scores[name].update(model.finish(prepared, output.scores).cpu(), mask)
         print_row(Path(folder).name, *(figures(s.compute()[key] for key in ("max_f", "iou")) for s in scores.values()))
 
 

@@ -5,12 +5,13 @@ The bundle holds the wheels that such a host lacks, DINOv2 in half precision, an
 
 import argparse
 import ast
+import lzma
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 from torchsal.features.vit import DINOV2
 from torchsal.io.weights import fetch
@@ -18,8 +19,9 @@ from torchsal.io.weights import fetch
 ROOT = Path(__file__).parent.parent
 HOST_PYTHON = 3, 12
 CODE = "torchsal", "tests", "benchmarks", "examples", "recipes"
-# Resolving kornia's needs would fetch torch again.
-WHEELS = ["--no-deps", "kornia", "kornia_rs", "lazy_loader", "pycocotools", "webdataset", "braceexpand"], ["typer"]
+WHEELS = "kornia", "kornia_rs", "lazy_loader", "pycocotools", "webdataset", "braceexpand"
+# Told that values are two bytes long, LZMA finds the pattern in their exponents.
+FOR_HALVES = [{"id": lzma.FILTER_LZMA2, "preset": 0, "lc": 0, "lp": 1, "pb": 1}]
 CHECK = f"""\
 # Run this from the checkout. It works on a copy, and writes gpu-check.json here unless it is given --json.
 set -e
@@ -28,9 +30,11 @@ trap 'rm -rf "$copy"' EXIT
 cp -r {" ".join(CODE)} samples pyproject.toml "$copy"
 "$python" -m zipfile -e "$bundle/code.zip" "$copy"
 "$python" -m pip install -q --no-index --no-deps --target "$copy/site" "$bundle"/*.whl
+"$python" -c 'import lzma, sys; sys.stdout.buffer.write(lzma.open(sys.argv[1]).read())' \\
+  "$bundle/dinov2.safetensors.xz" > "$copy/dinov2.safetensors"
 cd "$copy"
 export PYTHONPATH="$copy:$copy/site"
-"$python" -m benchmarks.gpu_check --dinov2 "$bundle/dinov2.safetensors" --json "$checkout/gpu-check.json" "$@"
+"$python" -m benchmarks.gpu_check --dinov2 dinov2.safetensors --json "$checkout/gpu-check.json" "$@"
 """
 
 
@@ -57,10 +61,10 @@ def main():
 
     platforms = [f"--platform=manylinux_2_{glibc}_x86_64" for glibc in (17, 28)]
     target = ["--only-binary=:all:", "--python-version={}.{}".format(*HOST_PYTHON), *platforms, "-d", folder]
-    for wanted in WHEELS:
-        subprocess.run([sys.executable, "-m", "pip", "download", "-q", *target, *wanted], check=True)
+    # Resolving kornia's needs would fetch torch again.
+    subprocess.run([sys.executable, "-m", "pip", "download", "-q", "--no-deps", *target, *WHEELS], check=True)
     halves = {key: tensor.half() for key, tensor in load_file(fetch(DINOV2.hub)).items()}
-    save_file(halves, folder / "dinov2.safetensors")
+    (folder / "dinov2.safetensors.xz").write_bytes(lzma.compress(save(halves), filters=FOR_HALVES))
     write_code(folder / "code.zip")
     (folder / "check.sh").write_text(CHECK)
 
