@@ -2,24 +2,24 @@
 
 import dataclasses
 import functools
-import itertools
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
-from torchsal.inference.hints import Hints, Points
+from torchsal.inference.dividing import HALF, covers, divide
+from torchsal.inference.hints import Hints
 from torchsal.inference.photos import Pending, Predicted, bring_back, finish, predict
 from torchsal.inference.predictor import Prediction, Predictor
 from torchsal.inference.results import Part, Result
 from torchsal.io.depth import Pixels
 from torchsal.io.images import Photo
-from torchsal.methods.dinov2.network import Features
+from torchsal.methods.dinov2.network import Features, SaliencyNetwork
 from torchsal.ops.hints import split_hints
 from torchsal.ops.resample import to_bytes
 from torchsal.runtime.devices import working_on
 
-_HALF = 127
 _PARTS_KEPT = 256
 
 
@@ -55,8 +55,7 @@ class Prompter:
         levels = np.zeros(self.whole.size, np.uint8)
         for (left, top, right, bottom), own, *_ in parts:
             np.maximum(levels[top:bottom, left:right], own, out=levels[top:bottom, left:right])
-        for pair in itertools.combinations(parts, 2):
-            _divide(*pair)
+        divide(parts, self.whole.size, self._rank)
         areas = [int(part.levels.sum()) + 1 for part in parts]
         confidence = float(np.average([part.confidence for part in parts], weights=areas)) if parts else 0.0
         refiner, anchors = (
@@ -68,11 +67,16 @@ class Prompter:
     def _apart(self, own: Hints, others: tuple[Hints, ...]) -> Part:
         """Find one object. If it takes in another's click, it is asked for again with that as a negative one."""
         part = self._part(own)
-        if part.levels.max() <= _HALF:
+        if part.levels.max() <= HALF:
             # The box holds nothing that stands out, but the user says that there is an object.
             part = self._part(own := dataclasses.replace(own, clicks=(*own.clicks, (*part.anchors[0], True))))
-        taken = tuple((x, y, False) for other in others for x, y in other.positive_clicks if _covers(part, x, y))
+        taken = tuple((x, y, False) for other in others for x, y in other.positive_clicks if covers(part, x, y))
         return self._part(dataclasses.replace(own, clicks=own.clicks + taken)) if taken else part
+
+    def _rank(self, seeds: Tensor) -> Tensor | None:
+        if self.features is None or not isinstance(self.predictor.network, SaliencyNetwork):
+            return None
+        return self.predictor.network.divide(self.features, seeds.to(self.device))
 
     def _part(self, hints: Hints) -> Part:
         if hints not in self.parts:
@@ -108,28 +112,3 @@ class Prompter:
             crops = self.predictor.takes_crop_pass(bool(pending.clicks))
             output = self.predictor.forward_intermediates(self.working, drawn, features=self.features, crops=crops)
             return bring_back(self.predictor, [pending], Prediction(output.scores, output.confidence))()[0]
-
-
-def _covers(part: Part, x: float, y: float) -> bool:
-    left, top, right, bottom = part.box
-    return left <= x < right and top <= y < bottom and bool(part.levels[int(y) - top, int(x) - left] > _HALF)
-
-
-def _divide(first: Part, second: Part) -> None:
-    """Give each shared pixel to the surer of two objects, and where both are sure, to the one with the nearer hint."""
-    left, top = (max(first.box[side], second.box[side]) for side in (0, 1))
-    right, bottom = (min(first.box[side], second.box[side]) for side in (2, 3))
-    if left >= right or top >= bottom:
-        return
-    one, other = (
-        part.levels[top - part.box[1] : bottom - part.box[1], left - part.box[0] : right - part.box[0]]
-        for part in (first, second)
-    )
-    is_first, (rows, columns) = one >= other, np.nonzero(np.minimum(one, other) > _HALF)
-
-    def distances(anchors: Points) -> np.ndarray:
-        return functools.reduce(np.minimum, (np.hypot(columns + left - x, rows + top - y) for x, y in anchors))
-
-    is_first[rows, columns] = distances(first.anchors) <= distances(second.anchors)
-    one *= is_first
-    other *= ~is_first

@@ -1,5 +1,6 @@
 """The network of the `dinov2` methods: the paper's border rankings, fused with a transformer's tokens by a head."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,8 +24,12 @@ from torchsal.methods.prior import digest_of, find_prior
 from torchsal.ops.confidence import estimate_iou, with_outline
 from torchsal.ops.graph import as_grid
 from torchsal.ops.hints import Prompts
-from torchsal.ops.resample import resize
+from torchsal.ops.precision import full_precision
+from torchsal.ops.ranking import propagate
+from torchsal.ops.resample import pool_to, resize
 from torchsal.runtime.devices import without_weights
+
+_DIVIDING_ALPHA, _DIVIDING_GAIN = 0.9, 4.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,6 +148,15 @@ class SaliencyNetwork(LearnedDetector, Refining):
         """Run the head with the positive clicks alone. For a negative one, it would reject all that is like it."""
         positive = F.pad(prompts.clicks[:, :1], (0, 0, 0, 0, 0, 1))
         return self.head(tokens, cues, prompt_cues(tokens, prompts._replace(clicks=positive)))
+
+    @full_precision
+    def divide(self, features: Features, seeds: Tensor) -> Tensor:
+        """Rank from two objects' (B, 2, h, w) own parts. Returns scores that are over 0.5 where the first is nearer."""
+        scene = Scene.of(self.head.standardise(features.tokens), features.images, seeds)
+        patches = pool_to(seeds, (math.isqrt(features.tokens.shape[1]),) * 2, F.avg_pool2d).flatten(2).mT
+        # By the root of its area, a large part counts for more than a click, and does not drown it.
+        ranks = propagate(scene.transitions, patches / patches.sum(1, keepdim=True).sqrt(), _DIVIDING_ALPHA)
+        return self.refine(features, _DIVIDING_GAIN * as_grid((ranks + 1e-6).log().diff(dim=2).neg()))
 
     def refine(self, features: Features, logits: Tensor) -> Tensor:
         """Move the logits' outline on to the image's own. Returns (B, 1, h, w) scores in [0, 1]."""
