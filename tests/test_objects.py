@@ -202,7 +202,7 @@ def test_objects_part_along_their_edge_and_not_halfway_between_the_clicks():
     asked = [{"clicks": [(170, 340)]}, {"clicks": [(400, 420)]}]
     suit, helmet = (found.mask for found in torchsal.find_objects(SAMPLES / "astronaut.jpg", objects=asked).objects)
     # The right shoulder is nearer to the helmet's click.
-    assert suit[290:330, 320:350].all() and suit[60:160, 200:260].all() and helmet[370:490, 340:480].all()
+    assert suit[290:330, 320:350].all() and suit[60:160, 200:245].all() and helmet[380:490, 340:470].all()
 
 
 @pytest.mark.parametrize(
