@@ -51,7 +51,8 @@ class DinoV2Tokens(ViT):
         """On CPUs without bfloat16, run the blocks' linear layers in int8. With it, they would gain nothing."""
         super().set_precision(precision, compiled)
         self.int8 = self.may_use_int8(precision, compiled) and self.dtype == torch.float32 and cpu_has_int8_linear()
-        for layer in self.blocks.modules():
+        # The first block would cause a quarter of all the error.
+        for layer in self.blocks[1:].modules():
             if isinstance(layer, PackedLinear):
                 layer.int8 = self.int8
 
