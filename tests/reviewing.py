@@ -59,9 +59,13 @@ class Page:
         return self.all(selector)[0]
 
     def until(self, condition):
+        from selenium.common import TimeoutException
         from selenium.webdriver.support.wait import WebDriverWait
 
-        return WebDriverWait(self.browser, 20, 0.02).until(lambda _: condition())
+        try:
+            return WebDriverWait(self.browser, 20, 0.02).until(lambda _: condition())
+        except TimeoutException:
+            pytest.fail(f"timed out at {self.browser.current_url}, with {self.all('#name, #notice, #problem')}")
 
     def until_saved(self):
         self.until(lambda: self.text("#saving") == "✓ Saved")

@@ -111,7 +111,7 @@ def test_explain_draws_the_one_real_pass(method, options, monkeypatch):
     if method == "paper":
         assert {"superpixels", "Gabor", "VGG block 4", "top border", "right border", "product", "seeds"} < set(panels)
     if method == "dinov2":
-        assert {"parts: top border", "things: border prior", "colour: right border", "probability"} < set(panels)
+        assert {"things: top border", "things: border prior", "things: right border", "probability"} < set(panels)
     if method == "dino":
         assert {"global: probability", "window", "crop: left border", "crop: seeds", "refined"} < set(panels)
 

@@ -137,7 +137,7 @@ def test_dino_is_unmoved_by_low_contrast(precise, photos):
 def test_guided_edges_beat_bilinear_ones_on_a_large_photo(model):
     image, (disc,) = scene((1100, 700, 420, (220, 40, 40)), size=(1600, 2400))
     scores = model.run((prepared := model.prepare(image[None])).working).maps
-    guided, bilinear = (model.enlarge(scores, disc.shape, guide)[0, 0] for guide in (prepared.guide, None))
+    guided, bilinear = (model.finish(prepared._replace(guide=guide), scores)[0, 0] for guide in (prepared.guide, None))
     assert torch.equal(guided, model(image[None])[0, 0])
     assert ((guided > 0.5) != disc).sum() < 0.5 * ((bilinear > 0.5) != disc).sum()
 

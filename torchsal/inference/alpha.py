@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -54,8 +55,6 @@ def alpha_logits(refiner: Refiner, pixels: Tensor, levels: Image.Image, threshol
 
 def _solid(mask: np.ndarray, clicks: Points) -> Tensor:
     """Give a mask without its specks and pinholes, as (1, 1, h, w) bool."""
-    import scipy.ndimage  # slow to import, and maps do not need it
-
     solid = np.zeros_like(mask)
     for place, region in separate(mask, clicks, max(mask.shape)):
         solid[place] |= region

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import scipy
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -134,8 +135,6 @@ def _unmix(points: Tensor, places: Tensor, models: Tensor, shape: Tensor) -> Pix
 
 def _clear_islands(alpha: Pixels, clicks: Points) -> None:
     """Clear each separate patch of alpha that has too few nearly opaque pixels, unless it is clicked or the widest."""
-    import scipy.ndimage  # slow to import, and maps do not need it
-
     # In a large photo, patches that lie within a few pixels of each other count as one.
     step = max(round(math.sqrt(alpha.size / _LABELLED_PIXELS)), 1)
     marked = Image.fromarray(alpha).point([0] + [255] * 255).reduce(step)

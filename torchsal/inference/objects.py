@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -100,8 +101,6 @@ def separate(mask: NDArray[np.bool_], clicks: Points, side: int) -> list[tuple[t
 
     The mask may be a part of its frame, whose longer side is `side`.
     """
-    import scipy.ndimage  # slow to import, and maps do not need it
-
     reach = math.ceil(_CLICK_REACH * side)
     for x, y in clicks:
         # Enlarging can wear away an object of a single cell, and a click always gives one.

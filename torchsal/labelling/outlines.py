@@ -3,6 +3,9 @@
 from typing import Any
 
 import numpy as np
+import scipy
+from contourpy import contour_generator
+from matplotlib.path import Path as Curve
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -22,9 +25,6 @@ def outlines(found: dict[str, Any], tolerance: float) -> list[Ring]:
 
 def trace(mask: Mask, corner: tuple[int, int], tolerance: float) -> list[Ring]:
     """Do as `outlines` for a mask whose left and top lie at a corner."""
-    from contourpy import contour_generator
-    from matplotlib.path import Path as Curve
-
     # Tracing is slow, so blocks within the tolerance serve as pixels. Any part of the object marks one.
     step = max(int(tolerance / 2), 1)
     inside = np.pad(np.asarray(Image.fromarray(mask.T * np.uint8(255)).reduce(step)).T > 0, 1)
@@ -45,12 +45,10 @@ def polygon(found: dict[str, Any], frame: tuple[int, int], holes: bool) -> Ring:
 
     Its other parts, and its holes if they are wanted, hang on it by cuts of no width.
     """
-    from scipy.spatial import KDTree
-
     joined, *others = outlines(found, max(_POLYGON_TOLERANCE * max(frame), 0.5))
     turn = _turn(joined)
     for ring in (ring for ring in others if holes or _turn(ring) == turn):
-        distances, nearest = KDTree(joined).query(ring)
+        distances, nearest = scipy.spatial.KDTree(joined).query(ring)
         start = int(distances.argmin())
         place = int(nearest[start])
         joined = np.concatenate([joined[: place + 1], ring[start:], ring[: start + 1], joined[place:]])
