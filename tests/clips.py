@@ -13,9 +13,20 @@ def moving_disc(count, size=(48, 64)):
 
 
 def write_clip(
-    path, frames, codec="libx264", layout="yuv420p", times=None, sound=None, colours=("ITU601", "MPEG"), turn=None
+    path,
+    frames,
+    codec="libx264",
+    layout="yuv420p",
+    times=None,
+    sound=None,
+    colours=("ITU601", "MPEG"),
+    turn=None,
+    transfer=None,
 ):
-    """Times are in milliseconds, and the sound is a tone in some codec. `turn` is an angle, and whether to mirror."""
+    """Times are in milliseconds, and the sound is a tone in some codec. `turn` is an angle, and whether to mirror.
+
+    With a `transfer`, the pixels are declared to have that and the primaries of BT.2020.
+    """
     times = times or [40 * step for step in range(len(frames))]
     with av.open(path, "w", options={"movflags": "faststart"} if str(path).endswith("mp4") else {}) as container:
         container.metadata["location"] = "+48.8584+002.2945/"
@@ -24,6 +35,8 @@ def write_clip(
         (context.height, context.width), context.pix_fmt = frames[0].shape[:2], layout
         context.time_base = Fraction(1, 1000)
         context.colorspace, context.color_range = {"ITU601": 6, "ITU709": 1}[colours[0]], 1 + (colours[1] == "JPEG")
+        if transfer:
+            context.color_trc, context.color_primaries = transfer, 9
         if turn:
             stream.set_display_rotation(turn[0], hflip=turn[1])
         track = sound and container.add_stream(sound, 48_000, layout="mono")

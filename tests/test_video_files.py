@@ -41,6 +41,14 @@ def test_any_coding_gives_the_same_colours(name, saving):
     assert len(found) == 6 and np.abs(found[0, 18:26, 16:24].mean((0, 1)) - RED).max() < 4
 
 
+@pytest.mark.parametrize(("transfer", "white"), [(18, 0.75), (16, 0.58)], ids=["HLG", "PQ"])
+def test_high_dynamic_range_is_not_dull(transfer, white):
+    """BT.2408 gives each one's level of diffuse white, and 0.38 for an 18% grey."""
+    steps = np.repeat([0, 0.38, white], 16)[None, :, None] * np.full((16, 1, 3), 255)
+    write_clip("a.mov", [steps.round().astype(np.uint8)], layout="yuv420p10le", transfer=transfer)
+    assert pictures("a.mov")[0, 8, 8::16, 1].tolist() == [0, pytest.approx(110, abs=15), pytest.approx(255, abs=5)]
+
+
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("quarters", range(4))
 def test_a_turned_clip_is_read_as_ffmpeg_defines_it(quarters, mirrored):
