@@ -1,10 +1,35 @@
-"""Show what a few masks add on one narrow kind of photo, and what they cost on others."""
+"""Show what a few masks or corrections add on one narrow kind of photo, and what they cost on others."""
 
 import argparse
+import json
+import tempfile
 import time
+from pathlib import Path
 
 import torchsal
+from benchmarks.behaviour import clicking
 from benchmarks.datasets import HEADLINE, figures, load_pairs, print_row, read_dataset, score
+from benchmarks.timing import run_python
+from torchsal.fitting.photos import sample_evenly
+from torchsal.inference.models import cached_predictor
+from torchsal.inference.prompting import Prompter
+from torchsal.io.images import read_photo
+from torchsal.runtime.devices import choose_device
+
+MOST_CLICKS = 5
+
+
+def correct(pairs, folder):
+    """Make a labels folder as a person would in `review`, who keeps the best of their first few clicks."""
+    device, lines = choose_device(), []
+    for photo, mask in pairs:
+        prompter = Prompter(cached_predictor(None, device, {}), device, read_photo(photo))
+        clicks, _ = max(clicking(prompter, torchsal.read_mask(mask), MOST_CLICKS), key=lambda state: state[1])
+        lines.append(json.dumps({"photo": photo.name, "clicks": clicks}))
+    (hints := folder / "hints.jsonl").write_text("\n".join(lines))
+    photos = (photo for photo, _ in pairs)
+    run_python("-m", "torchsal", "detect", *photos, "-o", folder / "labels", "--save", "objects", "--hints", hints)
+    return folder / "labels"
 
 
 def main():
@@ -30,6 +55,10 @@ def main():
         start = time.perf_counter()
         prior = torchsal.fit(photos, masks, max_images=count)
         show(f"{count} masks", prior, f"{time.perf_counter() - start:.0f}")
+    with tempfile.TemporaryDirectory() as folder:
+        labels, start = correct(sample_evenly(narrow[::2], count), Path(folder)), time.perf_counter()
+        prior = torchsal.fit(labels)
+        show(f"{count} corrections", prior, f"{time.perf_counter() - start:.0f}")
 
 
 if __name__ == "__main__":

@@ -24,18 +24,21 @@ def deepest_point(region):
     return np.unravel_index(depths.argmax(), depths.shape)[::-1], largest
 
 
+def clicking(prompter, truth, rounds):
+    """Click at the deepest point of the largest error, again and again. Yield the clicks so far, and their IoU."""
+    found, given = np.zeros_like(truth), []
+    for _ in range(rounds):
+        errors = [(*deepest_point(truth & ~found), 1), (*deepest_point(found & ~truth), 0)]
+        point, region, is_positive = max(errors, key=lambda error: error[1].sum())
+        given = given + [(*map(int, point), is_positive)] * bool(region.any())
+        found = np.asarray(prompter.result(Hints.of(given)).levels) > 127
+        yield given, (found & truth).sum() / (found | truth).sum()
+
+
 def clicks(pairs, detect, rounds=3):
-    """Ask for each photo's largest true object. Each click is at the deepest point of the largest error."""
-    ious = []
-    for photo, mask in (pair for pair in pairs if pair[1].any()):
-        truth, given = deepest_point(mask[0].numpy())[1], []
-        found, prompter = np.zeros_like(truth), detect.prompter(photo[0])
-        for _ in range(rounds):
-            errors = [(*deepest_point(truth & ~found), 1), (*deepest_point(found & ~truth), 0)]
-            point, region, is_positive = max(errors, key=lambda error: error[1].sum())
-            given += [(*point, is_positive)] * bool(region.any())
-            found = np.asarray(prompter.result(Hints.of(given)).levels) > 127
-            ious.append((found & truth).sum() / (found | truth).sum())
+    """Ask for each photo's largest true object."""
+    asked = ((detect.prompter(photo[0]), deepest_point(mask[0].numpy())[1]) for photo, mask in pairs if mask.any())
+    ious = [score for prompter, truth in asked for _, score in clicking(prompter, truth, rounds)]
     ious = np.reshape(ious, (-1, rounds))
     losses = (np.diff(ious) < -0.05).mean()
     return f"IoU after 1 to {rounds} clicks: {figures(ious.mean(0))}; {losses:.1%} of further clicks lose over .05"
