@@ -62,12 +62,12 @@ def describe_views(model, images, masks, count):
 
 def _described(network, image, label, ids):
     features = network.encode(image)
-    logits = network.decode(features).logits
+    tokens = network.head.standardise(features.tokens)
+    logits = network.head(tokens, features.cues)
     size = tuple(logits.shape[2:])
     label = resize(label, size)
     if ids is None or not ids.any():
         ids = torch.from_numpy(scipy.ndimage.label(label[0, 0] > 0.5, torch.ones(3, 3))[0])
     else:
         ids = resize_nearest(ids, size)[0, 0]
-    tokens = network.head.standardise(features.tokens).half()
-    return View(tokens, features.cues, resize(features.images, size), logits, label, ids)
+    return View(tokens.half(), features.cues, resize(features.images, size), logits, label, ids)

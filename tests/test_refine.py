@@ -1,10 +1,12 @@
 import kornia
 import numpy as np
 import pytest
+import scipy.special
 import torch
 
 import torchsal
 from tests.helpers import seeded
+from torchsal.ops import histograms
 from torchsal.ops.resample import crop, resize, uncrop
 
 
@@ -36,3 +38,17 @@ def test_a_large_map_is_enlarged_as_torch_would(size):
     plane = torch.rand(1, 1, 37, 53, generator=seeded())
     expected = torch.nn.functional.interpolate(plane, size, mode="bilinear")
     torch.testing.assert_close(resize(plane, size), expected)
+
+
+def test_colour_lowers_logits_by_the_ratio_of_numpys_histograms(device):
+    levels = torch.randint(histograms.BINS, (1, 3, 12, 12), generator=seeded()) // 3
+    logits = 4 * torch.randn(1, 1, 12, 12, generator=seeded(1))
+    cells, values, likelihoods = levels[0].flatten(1).T.numpy(), logits.flatten().numpy(), []
+    for sign in 1, -1:
+        weights = scipy.special.expit(sign * values - histograms.SURE) ** 2
+        counts = np.histogramdd(cells, [np.arange(histograms.BINS + 1)] * 3, weights=weights)[0]
+        likelihoods.append(counts[*cells.T] / (weights.sum() + 1) + histograms.RAREST)
+    expected = values + 2 * np.log(np.divide(*likelihoods)).clip(-histograms.MOST_EVIDENCE, 0)
+    found = histograms.lowered_by_colour(logits.to(device), levels.to(device) / (histograms.BINS - 1), 2)
+    np.testing.assert_allclose(found.flatten().cpu(), expected, atol=1e-4)
+    assert (expected < values - 1).any() and (expected == values).any()

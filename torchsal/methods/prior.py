@@ -152,7 +152,7 @@ def _migrated(metadata: dict[str, str]) -> dict[str, Any]:
         return fields | {"calibration": json.loads(metadata["calibration"])}
     if fields["family"] == "dino":
         return fields | {"calibration": _CALIBRATIONS_OF_FORMAT_2["dino"]}
-    fields["layout"] |= {"graphs": _GRAPHS_OF_FORMAT_2, "alpha": 0.9, "centring": 0.5}
+    fields["layout"] |= {"graphs": _GRAPHS_OF_FORMAT_2, "alpha": 0.9, "centring": 0.5, "colour_weight": 0.0}
     # A prior that has seen no mask gets the parts that have seen none.
     like = _SHIPPED[settings.get("labels") == "masks"]
     shipped = find_prior(like, "dinov2")

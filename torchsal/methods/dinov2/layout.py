@@ -31,6 +31,8 @@ class Layout:
     alpha: float
     centring: float
     """All tokens share a large common part. Without this share of it, an object's parts hold together better."""
+    colour_weight: float
+    """How far a colour of the background lowers a cell's logit."""
     width: int
     layers: int
     cells: int
@@ -62,6 +64,7 @@ class Layout:
             and len(self.graphs) > 0
             and 0 < self.alpha <= 0.99
             and 0 <= self.centring <= 1
+            and 0 <= self.colour_weight <= 10
             and self.width in range(2, 4096, 2)
         )
 

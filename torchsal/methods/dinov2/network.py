@@ -24,6 +24,7 @@ from torchsal.methods.prior import digest_of, find_prior
 from torchsal.ops.confidence import estimate_iou, with_outline
 from torchsal.ops.graph import as_grid
 from torchsal.ops.hints import Prompts
+from torchsal.ops.histograms import lowered_by_colour
 from torchsal.ops.precision import full_precision
 from torchsal.ops.ranking import propagate
 from torchsal.ops.resample import pool_to, resize
@@ -123,7 +124,7 @@ class SaliencyNetwork(LearnedDetector, Refining):
     def logits(
         self, features: Features, hints: Tensor | None = None, earlier: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        """Run the head, and then the click decoder for the images that have clicks.
+        """Run the head, and correct it: by the click decoder for the images that have clicks, and else by colour.
 
         Args:
             features: From `encode`.
@@ -134,10 +135,11 @@ class SaliencyNetwork(LearnedDetector, Refining):
             return features.steadied
         tokens, prompts = self.head.standardise(features.tokens), None if hints is None else Prompts.of(hints)
         in_box = None if prompts is None else prompt_cues(tokens, prompts._replace(clicks=prompts.clicks * 0))
-        logits = self.head(tokens, features.cues, in_box)
+        guess = self.head(tokens, features.cues, in_box)
+        logits = lowered_by_colour(guess, features.images, self.layout.colour_weight)
         size = logits.shape[2], logits.shape[3]
         if prompts is not None:
-            scene, chosen = Scene.of(tokens, features.images, logits), self.choose(tokens, features.cues, prompts)
+            scene, chosen = Scene.of(tokens, features.images, guess), self.choose(tokens, features.cues, prompts)
             corrected = resize(self.clicks(scene, chosen, prompts.clicks), size)
             logits = torch.where(prompts.clicks.amax((1, 2, 3), keepdim=True) > 0, corrected, logits)
         if earlier is not None:
