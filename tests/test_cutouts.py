@@ -1,3 +1,4 @@
+import io
 from pathlib import Path
 
 import numpy as np
@@ -130,3 +131,12 @@ def test_the_command_refines_masks_that_lie_beside_their_photos(run, in_empty_fo
     Image.fromarray(masks[1].numpy()).save("in/000.png")
     assert run(*command).stdout.startswith("1 done, 1 up to date")
     assert "is an input" in run("detect", "in", "-o", "in", "--masks", "in", "--overwrite").stderr
+
+
+def test_a_jpegs_smeared_hue_is_no_haze(monkeypatch):
+    photo, _, alpha = composite("sharp", 7, (640, 480))
+    Image.fromarray(photo).save(jpeg := io.BytesIO(), "JPEG", quality=50)
+    cut = np.array(torchsal.cutout(jpeg))
+    monkeypatch.setattr("torchsal.inference.matting.SMEAR", 0)
+    errors = [np.abs(rgba[..., 3:] / 255 - alpha).mean() for rgba in (cut, np.array(torchsal.cutout(jpeg)))]
+    assert errors[0] < 0.6 * errors[1]

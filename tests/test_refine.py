@@ -1,6 +1,7 @@
 import kornia
 import numpy as np
 import pytest
+import scipy.ndimage
 import scipy.special
 import torch
 
@@ -48,7 +49,12 @@ def test_colour_lowers_logits_by_the_ratio_of_numpys_histograms(device):
         weights = scipy.special.expit(sign * values - histograms.SURE) ** 2
         counts = np.histogramdd(cells, [np.arange(histograms.BINS + 1)] * 3, weights=weights)[0]
         likelihoods.append(counts[*cells.T] / (weights.sum() + 1) + histograms.RAREST)
-    expected = values + 2 * np.log(np.divide(*likelihoods)).clip(-histograms.MOST_EVIDENCE, 0)
+    evidence = np.log(np.divide(*likelihoods)).clip(-histograms.MOST_EVIDENCE, histograms.MOST_EVIDENCE)
+    sums, counts = (
+        scipy.ndimage.uniform_filter(plane.reshape(12, 12), histograms.WINDOW, mode="constant").ravel()
+        for plane in (evidence * scipy.special.expit(values), scipy.special.expit(values))
+    )
+    expected = values + (evidence + sums / counts).clip(max=0)
     found = histograms.lowered_by_colour(logits.to(device), levels.to(device) / (histograms.BINS - 1), 2)
     np.testing.assert_allclose(found.flatten().cpu(), expected, atol=1e-4)
     assert (expected < values - 1).any() and (expected == values).any()

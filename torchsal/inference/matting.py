@@ -12,6 +12,7 @@ from torch import Tensor
 from torchsal.inference.hints import Box, Points
 from torchsal.inference.objects import box_of
 from torchsal.io.depth import Pixels
+from torchsal.ops.constants import numbers
 from torchsal.ops.refine import box_blur, dilate, solve_3x3
 from torchsal.ops.resample import resize, to_bytes
 
@@ -32,12 +33,17 @@ TRUST = 0.5, 0.32
 """Noise-to-separation ratios between which the colour model fades in."""
 PLAIN = 0.09, 0.045
 """Deviations of the background's colour between which it does so too. A busy background's details pass for fur."""
+SMEAR = 0.3
+"""A coarse JPEG smears hue across an edge, by this share of the step at the grid's scale. That would pass for fur."""
+BLOCKY = 1.05, 1.3
+"""Between these values of `_blockiness`, the smear fades in."""
 FAINTEST = 0.02
 """Alpha within this of 0 or 1 becomes that, so that no haze remains."""
 SMALLEST_ISLAND = 0.0005
 """As a share of all the alpha."""
 _NEARLY_OPAQUE = 192
 _FLAT = 1e-5
+_LUMA = 0.299, 0.587, 0.114
 _PIXELS_AT_ONCE = {"cpu": 2**18}
 """These stay in a CPU's cache. Any other device takes 16 times as many."""
 _LABELLED_PIXELS = 2**21
@@ -61,7 +67,8 @@ def matte(pixels: Tensor, logits: Tensor, limit: Tensor | None = None, clicks: P
     refined = _to_levels((logits * GAIN).sigmoid())
     solid = (resize(refined, grid) > 127).float()
     band = dilate(solid, BAND) * dilate(1 - solid, BAND)
-    models = _colour_models(resize(pixels[None], grid).to(device)[:, :3] / 255, solid)
+    smear = SMEAR * scale * float(_fading_in(_blockiness(pixels), *BLOCKY))
+    models = _colour_models(resize(pixels[None], grid).to(device)[:, :3] / 255, solid, smear)
     # Colour fades out towards the band's rims, and never takes away a part too thin to have a colour model of its own.
     thin = dilate(solid * (1 - dilate(1 - dilate(1 - solid, MIXED), MIXED + 2)), 1)
     shape = torch.cat([(2 * box_blur(band, BAND // 2) - 1).clamp(0, 1), thin], dim=1)
@@ -148,7 +155,14 @@ def _clear_islands(alpha: Pixels, clicks: Points) -> None:
             patch[island] = 0
 
 
-def _colour_models(image: Tensor, solid: Tensor) -> Tensor:
+def _blockiness(pixels: Tensor) -> Tensor:
+    """Compare the small steps at the seams of a JPEG's blocks, wherever those start, with the steps elsewhere."""
+    steps = pixels[1, :: max(pixels.shape[1] // 256, 1)].float().diff(dim=1).abs().clamp(max=4).mean(0)
+    by_phase = steps[: len(steps) // 8 * 8].view(-1, 8).sum(0) + 1e-6
+    return by_phase.max() / by_phase.mean()
+
+
+def _colour_models(image: Tensor, solid: Tensor, smear: float) -> Tensor:
     """Give (1, 11, h, w): each side's mean colour, a linear function from colour to alpha, and its trust."""
     # About mid grey, float32 loses less of a small covariance.
     centred = image - 0.5
@@ -164,6 +178,9 @@ def _colour_models(image: Tensor, solid: Tensor) -> Tensor:
         means.append(mean + 0.5)
         covariances.append(local[..., 4:].unflatten(-1, (3, 3)) - mean[..., None] * mean[..., None, :])
     front, back = means
+    behind = covariances[1]
+    hue = smear * (front - back - (front - back) @ numbers(front, _LUMA, 1))
+    covariances = [covariance + hue[..., None] * hue[..., None, :] for covariance in covariances]
     # Fisher's direction: the one along which the sides differ most, for how much each varies.
     identity = torch.eye(3, device=image.device)
     direction = solve_3x3(covariances[0] + covariances[1] + 20 * _FLAT * identity, front - back, -1)
@@ -173,7 +190,7 @@ def _colour_models(image: Tensor, solid: Tensor) -> Tensor:
         for c in covariances
     )
     noise = noise_in_front + noise_behind
-    variety = covariances[1].diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True).clamp(min=0).sqrt()
+    variety = behind.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True).clamp(min=0).sqrt()
     alike = (front - back).abs().amax(-1, keepdim=True) < 0.01
     trust = _fading_in(noise, *TRUST) * _fading_in(variety, *PLAIN) * ~alike
     span = (1 - noise).clamp(min=1 - TRUST[0])

@@ -29,11 +29,13 @@ def decidedness(probs: Tensor) -> Tensor:
 
 def with_outline(probs: Tensor, refined: Tensor | None = None) -> Tensor:
     """Add two measures to `decidedness`: the outline's length, and the doubt along it in a refiner's probabilities."""
-    length = (probs.diff(dim=2).abs().mean((1, 2, 3)) + probs.diff(dim=3).abs().mean((1, 2, 3)) + 1e-3).log()
-    doubt = torch.zeros_like(length)
-    if refined is not None:
-        doubt = (((refined * (1 - refined)).mean((1, 2, 3)) + 1e-3) / _USUAL_DOUBT).log() - length
-    return torch.cat([decidedness(probs), torch.stack([length, doubt], dim=1)], dim=1)
+    steps = torch.cat([probs.diff(dim=axis).flatten(1) for axis in (2, 3)], dim=1)
+    length = torch.add(numbers(probs, (1e-3,)), steps.abs().mean(1), alpha=2).log()
+    if refined is None:
+        doubt = torch.zeros_like(length)
+    else:
+        doubt = ((refined.addcmul(refined, refined, value=-1).mean((1, 2, 3)) + 1e-3) / _USUAL_DOUBT).log() - length
+    return torch.cat([decidedness(probs), length[:, None], doubt[:, None]], dim=1)
 
 
 def estimate_iou(measures: Tensor, weights: tuple[float, ...]) -> Tensor:

@@ -1,6 +1,7 @@
 """Weigh a doubtful cell's colour against those of the sure object and the sure background, as GrabCut does."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchsal.ops.constants import numbers
@@ -13,6 +14,7 @@ SURE = 3.0
 """From about this logit on, a cell counts towards its side's histogram."""
 RAREST = 1e-3
 """No colour counts as rarer than this on either side."""
+WINDOW = 5
 MOST_EVIDENCE = 2.0
 """The log ratio is clipped here, so that a sure cell stays."""
 
@@ -32,5 +34,10 @@ def lowered_by_colour(logits: Tensor, images: Tensor, weight: float) -> Tensor:
     weighted = ((sides / (sides.sum(2, keepdim=True) + 1))[:, :, None] * red).flatten(1, 2)
     histograms = torch.baddbmm(numbers(logits, (RAREST,)), weighted, rest.mT)
     likelihoods = ((histograms @ rest).unflatten(1, (2, BINS)) * red).sum(2)
-    evidence = torch.div(*likelihoods.unbind(1)).log().clamp(-MOST_EVIDENCE, 0)
-    return logits.add(evidence.view_as(logits), alpha=weight)
+    evidence = torch.div(*likelihoods.unbind(1)).log().clamp(-MOST_EVIDENCE, MOST_EVIDENCE).view_as(logits)
+    # The object's cells around it have half of the say, so that a striped tail keeps its dark stripes.
+    probs = logits.clamp(min=-30).sigmoid()
+    around = torch.div(
+        *F.avg_pool2d(torch.cat([evidence * probs, probs], dim=1), WINDOW, 1, WINDOW // 2).chunk(2, dim=1)
+    )
+    return logits.add((evidence + around).clamp(max=0), alpha=weight / 2)

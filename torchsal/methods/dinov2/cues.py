@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchsal.features.colour import to_lab
 from torchsal.methods.dinov2.layout import Graph, Layout
-from torchsal.ops.constants import constant
+from torchsal.ops.constants import constant, numbers
 from torchsal.ops.graph import colour_log_affinity, patch_borders, patch_log_affinity
 from torchsal.ops.ranking import border_prior, propagate
 
@@ -28,7 +28,8 @@ def rank_from_borders(tokens: Tensor, images: Tensor, layout: Layout) -> Tensor:
         features = centred(tokens[:, :, layout.blocks.index(graph.block)], layout)
         return patch_log_affinity(features, graph.reach, graph.temperature)
 
-    transitions = torch.stack([log_affinity(graph) for graph in layout.graphs], dim=1).softmax(-1)
+    logarithms = [log_affinity(graph)[:, None] for graph in layout.graphs]
+    transitions = (torch.cat(logarithms, dim=1) if len(logarithms) > 1 else logarithms[0]).softmax(-1)
     borders = constant(images, patch_borders, math.isqrt(tokens.shape[1]))
     return propagate(transitions.flatten(0, 1), borders, layout.alpha).unflatten(0, (-1, len(layout.graphs)))
 
@@ -42,9 +43,12 @@ def join_cues(ranks: Tensor, tokens: Tensor, class_token: Tensor, attention: Ten
     """Give (B, N, cues), which say nothing of what kind of thing a patch shows. Each graph's two come first."""
     by_graph = ranks.flatten(0, 1)
     # Eq. 5 tells the order of the patches, and the logarithm how far the best is from any border at all.
-    reached = 1 + (by_graph.sum(-1, keepdim=True) + _RANK_FLOOR).log() / _RANK_SCALE
+    reached = (by_graph.sum(-1, keepdim=True) + _RANK_FLOOR).log()
+    reached = torch.add(numbers(reached, (1,)), reached, alpha=1 / _RANK_SCALE)
     rankings = torch.cat([border_prior(by_graph), reached], dim=-1).unflatten(0, (-1, ranks.shape[1]))
     last = tokens[:, :, -1]
     likeness = last @ class_token.mT / last.norm(dim=-1, keepdim=True) / class_token.norm(dim=-1, keepdim=True)
-    attended = (attention * tokens.shape[1] + _ATTENTION_FLOOR).log() / _ATTENTION_SCALE
+    attended = (
+        torch.add(numbers(attention, (_ATTENTION_FLOOR,)), attention, alpha=tokens.shape[1]).log() / _ATTENTION_SCALE
+    )
     return torch.cat([*rankings.unbind(1), _LIKENESS_SCALE * likeness, attended], dim=-1)
