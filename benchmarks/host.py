@@ -35,7 +35,7 @@ def stand_in(model, paths):
     """Give the real answer for one of the photos, as many times as is asked. Only joining the batch is real."""
     (answer,) = photos.predict(model.predictor, CPU, [photos.prepare(model.predictor, paths[2])])()
 
-    def predict(predictor, device, batch, replays):
+    def predict(predictor, device, batch):
         for images in zip(*((pending.prepared.working, pending.prepared.guide) for pending in batch), strict=True):
             if images[0] is not None:
                 send(images, CPU)

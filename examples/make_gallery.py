@@ -1,4 +1,4 @@
-"""Draw the README's picture: each sample photo with its map and its cutout, from the default."""
+"""Draw the README's picture: each sample photo and its cutout, from the default."""
 
 from pathlib import Path
 
@@ -11,12 +11,12 @@ ROOT = Path(__file__).parent.parent
 
 def main():
     photos = {path: torchsal.read_image(path).permute(1, 2, 0) for path in sorted(ROOT.glob("samples/*.jpg"))}
-    figure = Figure(figsize=(8, 4.4), layout="constrained")
-    grid = figure.subplots(3, len(photos), width_ratios=[photo.shape[1] / photo.shape[0] for photo in photos.values()])
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    grid = figure.subplots(2, len(photos), width_ratios=[photo.shape[1] / photo.shape[0] for photo in photos.values()])
     for column, (path, photo) in zip(grid.T, photos.items(), strict=True):
-        rows = {"photo": photo, "map": torchsal.detect(path), "cutout": torchsal.cutout(path)}
+        rows = {"photo": photo, "cutout": torchsal.cutout(path)}
         for axes, (name, picture) in zip(column, rows.items(), strict=True):
-            axes.imshow(picture, cmap="gray", vmin=0, vmax=1)
+            axes.imshow(picture)
             axes.set(xticks=[], yticks=[], ylabel=name if axes in grid[:, 0] else None)
     figure.savefig(ROOT / "docs/gallery.jpg", dpi=110)
 

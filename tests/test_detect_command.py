@@ -186,7 +186,7 @@ def test_a_full_disk_stops_the_run(detect, monkeypatch):
 def test_running_out_of_memory_halves_the_batch(monkeypatch, error):
     sizes, run = [], Predictor.run
 
-    def cramped(model, working, hints, replays):
+    def cramped(model, working, hints):
         sizes.append(len(working))
         if len(working) > 2:
             raise error

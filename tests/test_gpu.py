@@ -1,7 +1,5 @@
 """What only a real GPU can show."""
 
-import gc
-
 import numpy as np
 import pytest
 import torch
@@ -62,29 +60,6 @@ def test_graph_capture_and_replay(model, photos, batch_size):
     static.copy_(other)
     graph.replay()
     assert same(maps, model(other))
-
-
-@pytest.mark.parametrize("hints", [{}, {"clicks": [(100, 110)]}, {"box": (30, 20, 200, 210)}])
-@pytest.mark.parametrize("name", ["dinov2", "dinov2-fine"])
-def test_a_replay_gives_each_photo_its_own_map(options, photos, monkeypatch, name, hints):
-    replay, replays = torch.cuda.CUDAGraph.replay, []
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    with torch.inference_mode():
-        maps = [torchsal.detect(photo, name, "cuda", **options(name), **hints) for photo in photos]
-    maps += [torchsal.detect(photo, name, "cuda", **options(name), **hints) for photo in photos]
-    expected = [torchsal.detect(photo, name, "cpu", precision="float32", **options(name), **hints) for photo in photos]
-    assert len(replays) >= 5 and all(same(*pair) for pair in zip(maps, 2 * expected, strict=True))
-
-
-def test_the_stream_gives_its_memory_back(options, photos):
-    def allocated_after(count):
-        images = list(photos.repeat(count, 1, 1, 1))
-        assert len(list(torchsal.detect_all(images, "dinov2", "cuda", **options("dinov2")))) == 3 * count
-        gc.collect()
-        torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved()
-
-    assert allocated_after(1) + 200e6 > max(allocated_after(70) for _ in range(3))
 
 
 def test_cutouts_objects_and_video_agree_with_the_cpu(options, photos):

@@ -128,7 +128,6 @@ def test_the_stream_fills_its_batches_and_waits_once_for_each(load, monkeypatch)
     event = SimpleNamespace(synchronize=lambda: log.append("wait"))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=lambda: event))
     monkeypatch.setattr("torchsal.runtime.devices._joined_on_host", join)
-    monkeypatch.setattr(stream, "Replays", lambda: None)
     monkeypatch.setattr(stream, "predict", on_device(stream.predict))
     monkeypatch.setattr("torchsal.inference.photos.fetch_later", fetch)
     with (mode := FakeTensorMode(allow_non_fake_inputs=True)):

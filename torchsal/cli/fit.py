@@ -20,7 +20,6 @@ def fit(
         bool, Option("--from-scratch", help="Start from nothing. It needs thousands of photos.")
     ] = False,
     adapters: Annotated[bool, Option("--adapters", help="Tune the backbone's last blocks too. It is slower.")] = False,
-    epochs: Annotated[float | None, Option(help="Train for so many. The default suits a CPU.")] = None,
     backbone: Annotated[str | None, Option(help="From scratch: the hub name of another DINOv2 than ViT-S.")] = None,
     cache: Annotated[Path | None, Option(help="Keep the features in this folder, for later fits too.")] = None,
     max_images: Annotated[int | None, Option(min=1, help="Sample a larger set evenly.")] = None,
@@ -49,7 +48,6 @@ def fit(
         "prior": prior,
         "from_scratch": from_scratch,
         "adapters": adapters,
-        "epochs": epochs,
         "backbone": backbone,
         "weights": weights,
     }

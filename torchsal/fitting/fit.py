@@ -28,7 +28,6 @@ from torchsal.runtime.threads import Workers
 _MOST_PHOTOS_FOR_DINO = 600
 """Its small heads gain nothing from more."""
 
-_MOST_EPOCHS = 1000
 PathLike = str | os.PathLike[str]
 
 
@@ -41,7 +40,6 @@ def fit(
     prior: PriorLike | None = None,
     from_scratch: bool = False,
     adapters: bool = False,
-    epochs: float | None = None,
     backbone: str | None = None,
     weights: PathLike | None = None,
     device: Device = None,
@@ -62,7 +60,6 @@ def fit(
         prior: Where to start. By default "supervised".
         from_scratch: Start from nothing, which needs thousands of photos. Without masks, `dino` is the teacher.
         adapters: Tune the backbone's last blocks too. It takes ten times as long, and pays with hundreds of photos.
-        epochs: How often each photo is shown, on average. By default, as few as serve on a CPU.
         backbone: For a fit from scratch, the hub name of another DINOv2 than ViT-S.
         weights: A local copy of the backbone's weights.
         device: Where to run. By default, the GPU if there is one.
@@ -87,9 +84,6 @@ def fit(
     )
     require(not adapters or family == "dinov2", "only the dinov2 methods take adapters")
     require(backbone in (None, *DINOV2_BACKBONES), f"the backbone must be one of {', '.join(DINOV2_BACKBONES)}")
-    require(
-        epochs is None or 0 < epochs <= _MOST_EPOCHS, f"epochs must be over 0 and at most {_MOST_EPOCHS}, not {epochs}"
-    )
     device, reporter = choose_device(device), Reporter(quiet=not progress)
     most = _MOST_PHOTOS_FOR_DINO if family == "dino" and max_images is None else max_images
     require(most is None or most > 0, f"max_images must be positive, not {most}")
@@ -114,7 +108,7 @@ def fit(
         network = load_for_views(dataclasses.replace(start, adapters={}) if adapters else start, weights, device)
         with open_cache(cache, cache_key(photos.paths, network, start), reporter) as files:
             store = Store(files, photos.paths, network, pool, reporter, as_pixels=adapters)
-            fitted = Fit(photos, store, start, weights, epochs).run(on_error)
+            fitted = Fit(photos, store, start, weights).run(on_error)
     if labels is not None:
         shutil.rmtree(scratch_of(labels), ignore_errors=True)
     return fitted

@@ -36,8 +36,6 @@ ADAPTING = Schedule(epochs=8, batch_size=8, matrix_rate=0.002, other_rate=0.001,
 """For a fitted head together with the backbone's adapters."""
 ADAPTING_SHOWINGS, FEWEST_ADAPTING_EPOCHS = 2000, 0.8
 """As `TUNING_SHOWINGS`. Weights show a photo with a small object several times in an epoch, and an easy one less."""
-MOST_STEPS, LARGEST_BATCH = 2000, 64
-"""A longer fit gets larger batches in place of more steps, since on a GPU a step takes about as long at any size."""
 _SMALLEST_BATCH = 4
 FEWEST_STEPS = {"dinov2": 32, "dino": 160}
 """From scratch, a tiny set gets smaller batches and more epochs, as if each of its epochs had this many steps."""
@@ -68,13 +66,9 @@ class Fit:
         store: Keeps their features, and holds the network.
         start: The prior that the network was loaded from. With no weights named, it is untrained.
         weights: The backbone's, if they are not the hub's.
-        epochs: Those of the last round, if the user has chosen.
     """
 
-    def __init__(
-        self, photos: Photos, store: Store, start: Prior, weights: str | os.PathLike[str] | None, epochs: float | None
-    ) -> None:
-        self.epochs = epochs
+    def __init__(self, photos: Photos, store: Store, start: Prior, weights: str | os.PathLike[str] | None) -> None:
         self.photos, self.store, self.start, self.backbone_weights = photos, store, start, weights
         self.head, self.from_scratch = store.network.head, start.weights is None
         self.source = "masks" if photos.masks else "teacher"
@@ -104,7 +98,7 @@ class Fit:
             weight = min(len(samples) / max(len(unknown), 1), 1)
             samples += [Sample(self.whole, photo, weight) for photo in unknown]
         share = 1.0 if self.from_scratch else len(known) / (len(known) + INTERPOLATION_PHOTOS[self.source])
-        learned = self.trained(initial, samples, labels, LAST_ROUND, self.epochs)
+        learned = self.trained(initial, samples, labels, LAST_ROUND)
         fitted = dataclasses.replace(
             initial,
             tensors={name: start.lerp(learned.tensors[name], share) for name, start in initial.tensors.items()},
@@ -186,14 +180,7 @@ class Fit:
         for task in stream(predictor, self.store.device, tasks, self.store.workers):
             yield resize(torch.zeros(1, 1, 1, 1) if task.error else task.outcome[None, None], (SIDE, SIDE))
 
-    def trained(
-        self,
-        initial: Prior,
-        samples: Sequence[Sample],
-        labels: Table,
-        schedule: Schedule,
-        chosen_epochs: float | None = None,
-    ) -> Prior:
+    def trained(self, initial: Prior, samples: Sequence[Sample], labels: Table, schedule: Schedule) -> Prior:
         """Train the network from some weights."""
         self.head.load_state_dict(initial.tensors)
         for name, adapter in self.adapters.items():
@@ -210,9 +197,6 @@ class Fit:
         else:
             epochs = min(max(TUNING_SHOWINGS / len(samples), LAST_ROUND.epochs), TUNING.epochs)
             schedule = dataclasses.replace(TUNING, epochs=epochs)
-        if chosen_epochs is not None:
-            batch_size = max(schedule.batch_size, min(int(chosen_epochs * len(samples) / MOST_STEPS), LARGEST_BATCH))
-            schedule = dataclasses.replace(schedule, epochs=chosen_epochs, batch_size=batch_size)
         names = [(table.path.name, *rest) for table, *rest in samples]
         source = digest(names, labels.path.name, dataclasses.astuple(schedule), initial.digest)
         train(self.store, self.adapters, samples, labels, schedule, self.store.cache.path("head", source))

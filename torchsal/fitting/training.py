@@ -28,8 +28,6 @@ HINTED = {"whole": (0.12, 0.3), "small": (0.25, 0.5), "windows": (0.5, 0.7), "to
 """For each kind of view, how often it gets hints, and how often those are a box."""
 OTHERS_HINTED = 0.35, 0.2
 DROPPED_CHANNELS = 0.1
-ZOOMED, SMALLEST_ZOOM = 0.6, 0.7
-"""With adapters, this share of the photos is cut to a part of the frame, whose sides are at least so long."""
 _IOU_SLACK = 0.001
 """This share of a picture counts as found, so that an empty one has an IoU too."""
 _WARM_UP = 0.05
@@ -117,10 +115,7 @@ def train(
 def _loss(network: LearnedDetector, batch: Rows, dtype: torch.dtype) -> Tensor:
     head, hint_cues = network.head, None
     if "image" in batch:
-        images = batch["image"] / 255
-        tokens, cues = network.describe(
-            crop(images, batch["zoom"], (images.shape[2], images.shape[3]), "bicubic").clamp(0, 1)
-        )
+        tokens, cues = network.describe(batch["image"] / 255)
         # The adapters learn through the tokens alone, so the ranking stays one of likeness.
         tokens, cues = (head.standardise(tokens) * batch["kept"]).to(dtype), cues.detach()
     else:
@@ -168,32 +163,23 @@ def _load(samples: list[Sample], labels: Table, store: Store, rng: Random) -> Ro
     for table, index, _ in samples:
         row = table.read([index])
         size = (head.cells * store.grid_side(table),) * 2
-        row["zoom"] = zoom = _zoom(rng, table.kind == "whole") if store.as_pixels else torch.tensor([[0.0, 0, 1, 1]])
         if "label" in row:
             row["label"], ids = resize(row["label"] / 255, size), resize_nearest(row["ids"], size)[0]
-            if zoom[0, 0] > zoom[0, 2]:
-                row["label"], ids = row["label"].flip(-1), ids.flip(-1)
         else:
             whole, ids = labels.read(row["photo"].tolist())["label"] / 255, None
-            start, end = (corner.repeat(1, 2) for corner in row["window"].chunk(2, dim=1))
-            row["label"] = F.avg_pool2d(crop(whole, start.lerp(end, zoom), (3 * size[0], 3 * size[1])), 3)
+            row["label"] = F.avg_pool2d(crop(whole, row["window"], (3 * size[0], 3 * size[1])), 3)
+        if store.as_pixels and rng.random() < 0.5:
+            row["image"], row["label"] = row["image"].flip(-1), row["label"].flip(-1)
+            ids = None if ids is None else ids.flip(-1)
         share, box_share = HINTED.get(table.kind, OTHERS_HINTED)
         if head.takes_prompts and rng.random() < share:
             hints, label = simulate(row["label"][0], ids, rng, box_share)
             hinted.append(row | {"hints": hints[None], "label": label[None]})
         else:
             plain.append(row)
-    inputs = ("image", "zoom") if store.as_pixels else ("features", "offset", "step", "cues")
+    inputs = ("image",) if store.as_pixels else ("features", "offset", "step", "cues")
     batch = {name: torch.cat([row[name] for row in hinted + plain]) for name in (*inputs, "label")}
     channels = len(samples), 1, head.inputs[0], store.network.backbone.architecture.width
     draws = torch.rand(channels, generator=torch.Generator().manual_seed(rng.getrandbits(63)))
     hints = torch.cat([row["hints"] for row in hinted]) if hinted else torch.empty(0)
     return batch | {"hints": hints, "kept": (draws > DROPPED_CHANNELS) / (1 - DROPPED_CHANNELS)}
-
-
-def _zoom(rng: Random, may_cut: bool) -> Tensor:
-    """Draw the (1, 4) part of a view that is shown. Half are mirrored, by having their sides swapped."""
-    width, height = (rng.uniform(SMALLEST_ZOOM, 1) for _ in "xy") if may_cut and rng.random() < ZOOMED else (1.0, 1.0)
-    left, top = rng.uniform(0, 1 - width), rng.uniform(0, 1 - height)
-    left, right = (left, left + width) if rng.random() < 0.5 else (left + width, left)
-    return torch.tensor([[left, top, right, top + height]])

@@ -1,6 +1,5 @@
 """Take any image to the predictor, and bring its result back. A batch shares only the step between."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,13 +10,10 @@ from torch import Tensor
 
 from torchsal.inference.hints import Hints, Points
 from torchsal.inference.predictor import Prediction, Predictor, Prepared, take_rows
-from torchsal.inference.replaying import Replays
 from torchsal.inference.results import Result, enlarge_bytes
 from torchsal.io.images import ImageLike, Photo, read_photo
 from torchsal.ops.resample import to_bytes
 from torchsal.runtime.devices import fetch_later, send, working_on
-
-_REPLAYS_OF_ONE: weakref.WeakKeyDictionary[Predictor, Replays] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -68,16 +64,14 @@ def prepare(
     return Pending(prepared, photo.alpha, photo if keep_photo else None, clicks, as_floats)
 
 
-def predict(
-    predictor: Predictor, device: torch.device, batch: Sequence[Pending], replays: Replays | None = None
-) -> Callable[[], list[Predicted]]:
+def predict(predictor: Predictor, device: torch.device, batch: Sequence[Pending]) -> Callable[[], list[Predicted]]:
     """Queue a batch on a device, and give a function that waits for it."""
     hints = [pending.prepared.hints for pending in batch]
     given = next((part for part in hints if part is not None), None)
     joined = None if given is None else torch.cat([torch.zeros_like(given) if part is None else part for part in hints])
     with working_on(device):
         working = send_rgb([pending.prepared.working for pending in batch], device)
-        return bring_back(predictor, batch, predictor.run(working, joined, replays=replays))
+        return bring_back(predictor, batch, predictor.run(working, joined))
 
 
 def bring_back(predictor: Predictor, batch: Sequence[Pending], found: Prediction) -> Callable[[], list[Predicted]]:
@@ -130,15 +124,11 @@ def predict_one(
 ) -> Result:
     """Take one image through all the steps."""
     pending = prepare(predictor, image, hints, keep_photo)
-    return finish(predictor, pending, _predict_alone(predictor, device, pending))
+    return finish(predictor, pending, *predict(predictor, device, [pending])())
 
 
 def predict_map(predictor: Predictor, device: torch.device, image: ImageLike, hints: Hints | None = None) -> Tensor:
     """Do as `predict_one` for the map alone, as floats: on a tensor's own device, and otherwise on the CPU."""
     pending = prepare(predictor, image, hints, as_floats=True)
-    predicted = _predict_alone(predictor, device, pending)
+    (predicted,) = predict(predictor, device, [pending])()
     return finish_map(predictor, pending, predicted.details.to(image.device if isinstance(image, Tensor) else "cpu"))
-
-
-def _predict_alone(predictor: Predictor, device: torch.device, pending: Pending) -> Predicted:
-    return predict(predictor, device, [pending], _REPLAYS_OF_ONE.setdefault(predictor, Replays()))()[0]

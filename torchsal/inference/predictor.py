@@ -15,7 +15,6 @@ from torchsal.inference import checks
 from torchsal.inference.compiling import run_compiled
 from torchsal.inference.crop_pass import with_crop_pass
 from torchsal.inference.hints import Box, Hints
-from torchsal.inference.replaying import Replays
 from torchsal.methods.base import Detector, Output
 from torchsal.methods.dinov2.network import Features, SaliencyNetwork
 from torchsal.methods.dinov2.refining import Refining
@@ -167,9 +166,7 @@ class Predictor(nn.Module):
             hints = pool_to(split_hints(hints), (side, side))
         return Prepared(size, self.shrink(photos), hints, self._guide(photos, seen), window, box)
 
-    def run(
-        self, working: Tensor, hints: Tensor | None = None, labels: Tensor | None = None, replays: Replays | None = None
-    ) -> Prediction:
+    def run(self, working: Tensor, hints: Tensor | None = None, labels: Tensor | None = None) -> Prediction:
         """Map a prepared batch to (B, 1, S, S) scores. With hints on the host, an image pays only for its own."""
         if (backbone := self.network.backbone) is not None and backbone.device != working.device:
             raise UsageError(f"the images are on {working.device} and the model on {backbone.device}: use .to()")
@@ -181,11 +178,6 @@ class Predictor(nn.Module):
         needs = [(hints is not None,) * 2] * len(working)
         if hints is not None and hints.is_cpu:
             needs = [(max(peaks) > 0, peaks[0] > 0) for peaks in hints.amax((2, 3)).tolist()]
-        run: Any = _scores
-        if self.settings.compile:
-            run = functools.partial(run_compiled, _scores)
-        elif replays is not None and working.is_cuda and isinstance(self.network, SaliencyNetwork):
-            run = functools.partial(replays, _scores)
         order, results = [], []
         for has_hints, has_click in dict.fromkeys(needs):
             group = [index for index, need in enumerate(needs) if need == (has_hints, has_click)]
@@ -193,6 +185,7 @@ class Predictor(nn.Module):
             for rows in (group[start : start + step] for start in range(0, len(group), step)):
                 given = working, hints if has_hints else None, labels
                 chunk: Any = [None if batch is None else take_rows(batch, rows).to(working.device) for batch in given]
+                run = functools.partial(run_compiled, _scores) if self.settings.compile else _scores
                 results.append(run(self, chunk, has_click))
             order += group
         inverse = sorted(range(len(order)), key=order.__getitem__)

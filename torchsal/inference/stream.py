@@ -15,7 +15,6 @@ from torchsal.inference.masks import refine_mask
 from torchsal.inference.photos import Pending, Predicted, as_photo, finish, finish_map, predict, prepare
 from torchsal.inference.predictor import Predictor
 from torchsal.inference.prompting import Prompter
-from torchsal.inference.replaying import Replays
 from torchsal.inference.results import Result
 from torchsal.io.images import bytes_in_memory, count_pixels
 from torchsal.runtime.devices import is_out_of_memory
@@ -107,7 +106,6 @@ class Driver:
 
     def __init__(self, predictor: Predictor, device: torch.device, batch_size: int) -> None:
         self.predictor, self.device, self.batch_size = predictor, device, batch_size
-        self.replays = Replays()
 
     def run(self, tasks: Iterable[Task], workers: Workers) -> Iterator[Task]:
         """Yield prepared tasks with their scores, on the host."""
@@ -153,14 +151,14 @@ class Driver:
             # Filling a short batch costs less than compiling for its size.
             pending += pending[-1:] * (self.batch_size - len(part)) * self.predictor.settings.compile
             try:
-                parts.append((part, predict(self.predictor, self.device, pending, self.replays)))
+                parts.append((part, predict(self.predictor, self.device, pending)))
                 batch = batch[len(part) :]
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
                 if len(pending) == 1:
                     raise TorchsalError(f"{self.device} is out of memory, even for one image at a time") from None
-                self.batch_size, self.replays = len(pending) // 2, Replays()
+                self.batch_size = len(pending) // 2
 
         def collect() -> None:
             for tasks, wait in parts:
