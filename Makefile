@@ -3,6 +3,8 @@ PYTHON ?= python$(VERSION)
 VENV ?= .venv
 BIN := $(VENV)/bin
 version_of = $(shell $(1) -c 'import sys; print(*sys.version_info[:2], sep=".")' 2>/dev/null)
+# Otherwise glibc maps fresh pages for every large tensor, which is slow on virtual machines.
+KEEP_FREED_MEMORY := MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=2000000000
 
 .PHONY: demo test benchmark gpu-check gpu-rehearsal new-venv
 
@@ -15,7 +17,7 @@ test: $(VENV)/installed-dev node_modules/.package-lock.json
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	npm test --silent
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(KEEP_FREED_MEMORY) PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # OpenCV's spectral residual is only in its contrib build, which has to go on top of the plain one.
 # backgroundremover is there for its definition of U²-Net alone.

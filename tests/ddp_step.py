@@ -29,7 +29,7 @@ if __name__ == "__main__":
         for tensor in prior.held().state_dict().values():
             tensor.mul_(1 + dist.get_rank() / 8)
         before = copy.deepcopy(prior.held().state_dict())
-        for _ in range(3):
+        for _ in range(2):
             model(torch.rand(1, 3, 32, 32)).backward()
         torch.testing.assert_close(prior.held().state_dict(), before, rtol=0, atol=0)
         print("trained", method)

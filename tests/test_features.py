@@ -14,6 +14,8 @@ from benchmarks import reference
 from tests.helpers import same, seeded
 from torchsal.features.dino import DinoKeys, DinoV2Tokens
 from torchsal.features.network import network_dtype
+from torchsal.features.vit import DINO, DINOV2
+from torchsal.io.weights import fetch
 from torchsal.ops.refine import blur
 from torchsal.runtime import private
 
@@ -54,8 +56,14 @@ def test_lbp_reads_clockwise_from_the_top_left(device):
     assert torchsal.lbp(patch[None, None])[0, 0, 1, 1] == 0b10101000
 
 
+def timms(architecture, size):
+    """Give timm's own network, from the revision that torchsal pins."""
+    name, pinned = architecture.hub.repository.removeprefix("timm/"), {"file": fetch(architecture.hub)}
+    return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=pinned, img_size=size).eval()
+
+
 def test_dino_keys_and_attention_are_timms(photos):
-    vit, seen = timm.create_model("vit_small_patch16_224.dino", pretrained=True, img_size=160).eval(), []
+    vit, seen = timms(DINO, 160), []
     for block in 9, 11:
         vit.blocks[block].attn.qkv.register_forward_hook(lambda layer, inputs, output: seen.append(output.chunk(3, -1)))
     images, network = photos[:1, :, :160, :160] / 255, DinoKeys((160,))
@@ -76,7 +84,7 @@ def test_dino_keys_and_attention_are_timms(photos):
 
 
 def test_dinov2_tokens_and_attention_are_timms(photos):
-    vit, seen = timm.create_model("vit_small_patch14_reg4_dinov2.lvd142m", pretrained=True, img_size=140).eval(), []
+    vit, seen = timms(DINOV2, 140), []
     vit.blocks[10].attn.qkv.register_forward_hook(lambda layer, inputs, output: seen.append(output.chunk(3, -1)))
     images, network = photos[:1, :, :140, :140] / 255, DinoV2Tokens((140,))
     with torch.no_grad():

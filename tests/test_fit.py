@@ -104,7 +104,8 @@ def test_a_handful_does_no_harm_and_an_interrupted_fit_goes_on(monkeypatch, load
     assert resumed.digest == whole.digest and (len(described), len(steps)) == (needed[0] + 1, needed[1] + 1)
 
 
-def test_a_fit_runs_on_the_device_and_not_on_the_default_one(device, options):
+def test_a_fit_runs_on_the_device_and_not_on_the_default_one(device, options, monkeypatch):
+    monkeypatch.setitem(views.VIEW_SIDES, "dinov2", (140, 98))
     save_two_discs(5, masks=5)
     with torch.device("meta"):
         scores = torchsal.fit("in", "in", device=device, **options("dinov2")).settings["held_out"]

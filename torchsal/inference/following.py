@@ -20,6 +20,8 @@ MOVING_COST = 0.5
 """In cosine, for a move across the whole frame from one frame to the next. It keeps like objects apart."""
 SURELY_NOT, SURELY, STEEPNESS = 0.2, 0.7, 30.0
 """Below the first share a patch is not the object, and over the second it is. Between them, the head decides."""
+SUPPORT_WINDOW, FULL_SUPPORT = 3, 0.5
+"""A share counts in full only beside one of this part of the highest. A look-alike gets a little all over."""
 FEEDBACK = 0.3
 """The result's part in the shares that are passed on. Ranking alone would blur them more with every frame."""
 
@@ -49,5 +51,7 @@ class Follower:
 
 def restricted(logits: Tensor, shares: Tensor) -> Tensor:
     """Hold the head's (1, 1, h, w) logits to the object that has some (N,) shares of the patches."""
-    enlarged = resize(as_grid(shares[None, :, None]), (logits.shape[2], logits.shape[3]))
+    grid = as_grid(shares[None, :, None])
+    support = F.max_pool2d(grid, SUPPORT_WINDOW, 1, SUPPORT_WINDOW // 2) / grid.amax().clamp(min=1e-6)
+    enlarged = resize(grid * (support / FULL_SUPPORT).clamp(max=1), (logits.shape[2], logits.shape[3]))
     return logits.clamp(STEEPNESS * (enlarged - SURELY), STEEPNESS * (enlarged - SURELY_NOT))
