@@ -32,7 +32,7 @@ def steps(arguments, on_gpu, scratch):
 
     def speed(*more):
         weights = [f"--{name}={path}" for name in ("dinov2", "dino", "vgg19") if (path := getattr(arguments, name))]
-        return ["-m", "benchmarks.speed", *weights, "--json", scratch, "--precisions", "bfloat16", *more]
+        return ["-m", "benchmarks.speed", *weights, "--json", scratch, "--precisions", "auto", *more]
 
     methods = "--methods", "dinov2", "dinov2-fast", "dinov2-fine", *["paper"] * bool(arguments.vgg19)
     if on_gpu:
